@@ -1,0 +1,73 @@
+"""Databases and processes for every suite. Each test gets its own, and leaves nothing behind."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import Processes
+from tests.support.proxy import Proxy
+from tests.support.servers import PgBouncer, Postgres, fresh_database, shared_postgres
+from tests.support.skips import (  # noqa: F401
+    pytest_make_collect_report,
+    pytest_runtest_makereport,
+    pytest_terminal_summary,
+)
+
+
+@pytest.fixture(scope="session")
+def postgres_server() -> Iterator[str]:
+    """The URL of a server to create databases on. It may be shared: never stop or alter it."""
+    if url := shared_postgres():
+        yield url
+    else:
+        with Postgres() as server:
+            yield server.url
+
+
+@pytest.fixture
+def postgres_url(postgres_server: str) -> Iterator[str]:
+    """An empty PostgreSQL database."""
+    with fresh_database(postgres_server) as url:
+        yield url
+
+
+@pytest.fixture
+def sqlite_url(tmp_path: Path) -> str:
+    """A SQLite database that does not exist yet."""
+    return f"sqlite:///{tmp_path / 'test.db'}"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request: pytest.FixtureRequest) -> str:
+    """An empty database on each store in turn."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def own_postgres() -> Iterator[Postgres]:
+    """A private server, at `.url`, that the test may `.stop()`, `.start()` and `.restart()`."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def pgbouncer_url(postgres_url: str) -> Iterator[str]:
+    """The database of `postgres_url`, through PgBouncer in transaction mode."""
+    with PgBouncer(postgres_url) as bouncer:
+        yield bouncer.url
+
+
+@pytest.fixture
+def proxy(postgres_url: str) -> Iterator[Proxy]:
+    """The database of `postgres_url`, at `.url`, over a network that the test may break."""
+    with Proxy(postgres_url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def processes(tmp_path: Path) -> Iterator[Processes]:
+    """Starts `recado` and other Python processes in `tmp_path`, and kills what is left."""
+    with closing(Processes(tmp_path)) as processes:
+        yield processes
