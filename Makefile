@@ -1,0 +1,46 @@
+# Each target installs what it needs into .venv first. Only Python 3.11+ and make are assumed.
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+# Most tests wait on other processes, so more of them than there are cores can run at once.
+JOBS ?= 4
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: help demo test lint bench
+
+help:
+	@echo "make demo    kill processes while they place and handle orders, then count"
+	@echo "make test    run the tests, such as ARGS='tests/faults -k sqlite'"
+	@echo "make lint    check style, types and the direction of imports"
+	@echo "make bench   measure recado beside its peers"
+
+demo: $(VENV)/.core
+	@$(BIN)/recado demo $(ARGS)
+
+test: $(VENV)/.group-test
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+
+lint: $(VENV)/.group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.group-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("recado needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.core: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) -e .
+	@touch $@
+
+# pip reads dependency groups from 25.1 on.
+$(VENV)/.group-%: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) 'pip>=25.1'
+	$(INSTALL) -e '.[all]' --group $*
+	@touch $@
