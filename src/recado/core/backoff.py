@@ -1,0 +1,9 @@
+"""How long to wait before trying again."""
+
+import random
+
+
+def full_jitter(failures: int, base: float, cap: float) -> float:
+    """A wait drawn uniformly from [0, min(cap, base·2ⁿ)], where n + 1 tries have failed."""
+    doublings = min(failures - 1, 128)  # a float overflows past 1,023
+    return random.uniform(0, min(cap, base * 2.0**doublings))

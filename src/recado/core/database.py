@@ -1,0 +1,112 @@
+"""Where the database is, from a URL, a SQLAlchemy engine or a Django connection."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urlsplit
+
+from recado.errors import ConfigurationError
+
+Dialect = Literal["postgresql", "sqlite"]
+
+_EXAMPLES = "postgresql://user:password@host/name or sqlite:///file.db"
+_SECRETS = ("password", "sslpassword")
+# SQLAlchemy's URLs for asyncpg spell some of libpq's options differently, and add their own.
+_LIBPQ_NAME = {"ssl": "sslmode", "database": "dbname", "timeout": "connect_timeout"}
+_DRIVER_ONLY = ("prepared_statement_cache_size", "statement_cache_size", "prepare_threshold")
+
+
+@dataclass(frozen=True)
+class Database:
+    dialect: Dialect
+    location: str
+    """SQLite's absolute path, or a libpq URL with no query. It holds no secret."""
+    options: dict[str, str] = field(default_factory=dict, repr=False)
+    """libpq's connection options, the password among them."""
+    driver: str = ""
+    """The driver that the URL names for SQLAlchemy, if any."""
+    engine: Any = field(default=None, repr=False)
+    django_alias: str = "default"
+
+    def redact(self, text: str) -> str:
+        for name in _SECRETS:
+            if secret := self.options.get(name):
+                text = text.replace(secret, "***").replace(quote(secret, safe=""), "***")
+        return text
+
+    def url(self, options: dict[str, str]) -> str:
+        """The libpq URL with these options."""
+        return f"{self.location}?{urlencode(options, quote_via=quote)}".removesuffix("?")
+
+
+def locate(source: Any) -> Database:
+    if isinstance(source, str):
+        return _from_url(source)
+    if hasattr(source, "render_as_string"):
+        return _from_url(source.render_as_string(hide_password=False))
+    if hasattr(source, "url") and hasattr(source, "dialect"):
+        return replace(locate(source.url), engine=source, driver=source.dialect.driver)
+    if hasattr(source, "settings_dict"):
+        return replace(_from_django(source), django_alias=source.alias)
+    raise ConfigurationError(
+        f"The database must be a URL ({_EXAMPLES}), a SQLAlchemy engine or Django's connection, "
+        f"not a {type(source).__name__}."
+    )
+
+
+def _from_url(url: str) -> Database:
+    scheme, separator, rest = url.strip().partition("://")
+    name, _, driver = scheme.lower().partition("+")
+    if separator and name in ("sqlite", "sqlite3"):
+        if rest and not rest.startswith("/"):
+            raise ConfigurationError(
+                "A SQLite URL has three slashes before the path: sqlite:///relative.db or "
+                "sqlite:////absolute.db."
+            )
+        return _sqlite(unquote(rest[1:].partition("?")[0]))
+    if separator and name in ("postgres", "postgresql"):
+        try:
+            return _postgres(urlsplit(f"postgresql://{rest}", allow_fragments=False), driver)
+        except ValueError:
+            # The cause would quote the URL.
+            raise ConfigurationError(
+                "The PostgreSQL URL cannot be read. Percent-encode any / ? [ or ] in the password."
+            ) from None
+    raise ConfigurationError(f"The database URL must look like {_EXAMPLES}.")
+
+
+def _sqlite(path: str) -> Database:
+    path = path.removeprefix("file:")
+    if path in ("", ":memory:") or path.startswith("memorydb"):
+        raise ConfigurationError(
+            "Workers cannot share an in-memory SQLite database. Use a file: sqlite:///file.db."
+        )
+    return Database("sqlite", os.path.abspath(path))
+
+
+def _postgres(url: SplitResult, driver: str) -> Database:
+    pairs = parse_qsl(url.query.replace("+", "%2B"), keep_blank_values=True)
+    options = {_LIBPQ_NAME.get(name, name): v for name, v in pairs if name not in _DRIVER_ONLY}
+    if "@" in url.path or any("@" in name for name in options):
+        raise ValueError("part of the password was taken for the path or the query")
+    if options.get("sslmode", "").lower() in ("true", "1"):
+        options["sslmode"] = "require"
+    if url.password:
+        options["password"] = unquote(url.password)
+    user = f"{quote(unquote(url.username), safe='')}@" if url.username else ""
+    hosts = url.netloc.rpartition("@")[2]
+    return Database("postgresql", f"postgresql://{user}{hosts}{url.path}", options, driver)
+
+
+def _from_django(connection: Any) -> Database:
+    if connection.vendor == "sqlite":
+        return _sqlite(str(connection.settings_dict["NAME"]))
+    if connection.vendor != "postgresql":
+        raise ConfigurationError(f"recado runs on PostgreSQL and SQLite, not {connection.vendor}.")
+    options = {
+        name: str(value)
+        for name, value in connection.get_connection_params().items()
+        if isinstance(value, str | int) and name not in _DRIVER_ONLY
+    }
+    name = quote(options.pop("dbname", ""), safe="")
+    return Database("postgresql", f"postgresql:///{name}", options)

@@ -1,0 +1,72 @@
+"""Objects to JSON and back, refusing what would not come back as it went in."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from recado.core.fidelity import first_difference
+
+
+class EncodingError(ValueError):
+    """A value cannot be written as JSON, or JSON does not fit a type. It names the field."""
+
+
+class Codec:
+    """For one dataclass, attrs, msgspec or pydantic class."""
+
+    def __init__(self, cls: type) -> None:
+        self._write: Callable[[Any], bytes]
+        self._read: Callable[[str | bytes], Any]
+        if _is_model(cls):
+            from recado.core.pydantic_models import ModelCodec
+
+            model = ModelCodec(cls)
+            self._write, self._read = model.write, model.read
+        else:
+            self._write = msgspec.json.Encoder(enc_hook=_write_nested_model).encode
+            self._read = msgspec.json.Decoder(cls, dec_hook=_read_nested_model).decode
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            payload = self._write(value)
+            echo = self._read(payload)
+            # Encoders turn NaN into null, and a class's own __eq__ may not look at that field.
+            difference = None
+            if b"null" in payload or echo != value:
+                difference = first_difference(value, echo)
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            hint = " (JSON has no NaN or infinity)" if "null" in str(error) else ""
+            raise EncodingError(f"{error}{hint}") from None
+        if difference:
+            raise EncodingError(difference)
+        return payload
+
+    def decode(self, payload: str | bytes) -> Any:
+        try:
+            return self._read(payload)
+        except (ValueError, RecursionError) as error:
+            raise EncodingError(str(error)) from None
+
+
+@cache
+def codec_for(cls: type) -> Codec:
+    return Codec(cls)
+
+
+def _is_model(cls: object) -> bool:
+    return hasattr(cls, "__pydantic_validator__")
+
+
+def _write_nested_model(value: Any) -> msgspec.Raw:
+    if not _is_model(type(value)):
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+    cls: type = type(value)
+    return msgspec.Raw(codec_for(cls).encode(value))
+
+
+def _read_nested_model(cls: type, value: Any) -> Any:
+    if not _is_model(cls):
+        raise TypeError(f"JSON cannot hold a {cls.__name__}")
+    return codec_for(cls).decode(msgspec.json.encode(value))
