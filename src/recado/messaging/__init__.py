@@ -1,0 +1,1 @@
+"""How a message travels. Read in order: outbox, relay, consumer, slot, delivery."""

@@ -1,0 +1,86 @@
+"""The connection that one slot has borrowed from the pool, used from the loop or from a thread."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from recado.messaging.handle import Handle
+from recado.messaging.pool import Permit
+
+if TYPE_CHECKING:
+    from recado.messaging.worker import Worker
+
+_TURN = 0.02  # how long a slot keeps a connection from message to message while others wait
+
+
+class Borrowed:
+    def __init__(self, worker: "Worker", subscription: str) -> None:
+        self._worker = worker
+        self._subscription = subscription
+        self.permit: Permit | None = None
+        self.revoked = False
+
+    def overdue(self) -> bool:
+        permit = self.permit
+        return bool(permit and self._worker.pool.waiting and monotonic() - permit.since > _TURN)
+
+    async def borrow(self, kind: type[Handle]) -> Handle:
+        """The connection, which is kept between deliveries to save a trip through the pool."""
+        worker, permit = self._worker, self.permit
+        if permit is None:
+            asking = worker.pool.acquire(self._subscription, kind)
+            if kind.blocking:
+                permit = asyncio.run_coroutine_threadsafe(asking, worker.loop).result()
+            else:
+                permit = await asking
+            self.permit = permit
+        if permit.handle is None:
+            permit.handle = await worker.store.transactions.open(kind, worker.session_name())
+        return permit.handle
+
+    async def roll_back(self) -> bool:
+        """Whether the connection survived."""
+        handle = self.permit.handle if self.permit else None
+        if handle is None:
+            return False
+        if not self.revoked:
+            with suppress(Exception):
+                if not handle.broken:
+                    await self._worker.store.transactions.rollback(handle)
+                    return True
+            # The server may not have noticed, and still hold the transaction's locks.
+            self._worker.sessions_to_end.append(handle.name)
+        await self._close()
+        return False
+
+    async def give_back(self) -> None:
+        permit = self.permit
+        if permit is None:
+            return
+        if self.revoked:
+            await self._close()
+        elif permit.handle is not None and permit.handle.chained:
+            await self.roll_back()
+        self.permit = None
+        if permit.kind.blocking:
+            with suppress(RuntimeError):  # the loop has closed
+                self._worker.loop.call_soon_threadsafe(self._worker.pool.release, permit)
+        else:
+            self._worker.pool.release(permit)
+
+    def revoke(self) -> None:
+        """Take the connection from a handler that is still running, and end its session."""
+        self.revoked = True
+        if permit := self.permit:
+            self._worker.pool.revoke(permit)
+            if handle := permit.handle:
+                self._worker.sessions_to_end.append(handle.name)
+                self._worker.spawn(self._worker.store.transactions.abort(handle))
+
+    async def _close(self) -> None:
+        assert self.permit is not None
+        handle, self.permit.handle = self.permit.handle, None
+        if handle is not None:
+            with suppress(Exception):
+                await handle.close()

@@ -1,0 +1,90 @@
+"""One of a worker's own connections, which reconnects by itself."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from recado.core.coroutines import drive
+from recado.core.threads import CallThread
+from recado.errors import DatabaseUnavailable
+from recado.messaging.outage import Outages
+from recado.messaging.store import LeaseLost, Session, Store
+
+T = TypeVar("T")
+Request = Callable[[Session], Coroutine[Any, Any, T]]
+
+
+class Channel:
+    def __init__(self, store: Store, name: str, outages: Outages, patience: float) -> None:
+        self._store = store
+        self._name = name
+        self._outages = outages
+        self._patience = patience
+        self._session: Session | None = None
+        self._thread = CallThread(name) if store.blocking else None
+        self._turn = asyncio.Lock()
+        self._closed = False
+
+    async def attempt(self, request: Request[T], *, long: bool = False) -> T:
+        """Make a request, raising what it raises. Unless `long`, silence counts as a failure."""
+        async with self._turn:
+            if self._closed:
+                raise DatabaseUnavailable("The worker has stopped.")
+            if self._session is None:
+                blocking = self._store.blocking
+                self._session = await self._call(
+                    lambda: self._store.connect(self._name, blocking=blocking)
+                )
+            session = self._session
+            # A blocking store is a local file: it is never silent, only waiting for a lock.
+            watched = not long and self._thread is None
+            loop = asyncio.get_running_loop()
+            alarm = loop.call_later(self._patience, session.sever) if watched else None
+            try:
+                return await self._call(lambda: request(session))
+            except LeaseLost:
+                raise
+            except BaseException:
+                await self._disconnect()
+                raise
+            finally:
+                if alarm is not None:
+                    alarm.cancel()
+
+    async def run(self, request: Request[T], *, long: bool = False) -> T:
+        """`attempt`, for a loop that goes on: a failure is logged and waited out, then raised."""
+        try:
+            return await self.attempt(request, long=long)
+        except LeaseLost:
+            raise
+        except Exception as error:
+            if not self._closed:
+                self._outages.failed(error)
+            await asyncio.sleep(self._outages.pause())
+            raise DatabaseUnavailable from error
+
+    def sever(self) -> None:
+        """Fail the request in flight and all later ones. Safe from any thread."""
+        self._closed = True
+        if session := self._session:
+            session.sever()
+
+    async def close(self) -> None:
+        self.sever()
+        async with self._turn:
+            await self._disconnect()
+            if self._thread is not None:
+                self._thread.stop()
+
+    async def _disconnect(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.sever()
+            with suppress(Exception):
+                await self._call(session.close)
+
+    async def _call(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if self._thread is None:
+            return await start()
+        return await self._thread.run(lambda: drive(start()))

@@ -1,0 +1,76 @@
+"""Deciding what a handler's exception means for its message."""
+
+import logging
+import traceback
+from collections import Counter
+from time import monotonic
+
+from recado.errors import PermanentError, RetryLater
+from recado.messaging.outage import Outages
+from recado.messaging.records import Buried, Claimed, Failure
+from recado.messaging.subscription import Redelivery
+
+log = logging.getLogger("recado")
+
+_FREE_DISCONNECTIONS = 3
+_LOG_RETRIES_EVERY = 1.0
+
+
+class Judge:
+    """One subscription's."""
+
+    def __init__(self, subscription: str, outages: Outages) -> None:
+        self._subscription = subscription
+        self._outages = outages
+        self._disconnections: Counter[int] = Counter()
+        self._counted_since = 0.0
+        self._quiet_until = 0.0
+
+    def failure(self, row: Claimed, error: BaseException, redeliver: Redelivery) -> Failure:
+        summary = _storable("".join(traceback.format_exception_only(error)).strip(), 2_000)
+        if isinstance(error, RetryLater):
+            return Failure(row.id, "postponed", error.after, summary)
+        attempt = row.attempts + 1
+        if isinstance(error, PermanentError) or attempt >= redeliver.attempts:
+            details = _storable("".join(traceback.format_exception(error)), 50_000)
+            return Failure(row.id, "dead", 0, summary, details)
+        if (now := monotonic()) >= self._quiet_until:
+            self._quiet_until = now + _LOG_RETRIES_EVERY
+            log.warning(
+                "%s failed on %s %s (attempt %d of %d) and will try again: %s",
+                *(self._subscription, row.topic, row.message_id),
+                *(attempt, redeliver.attempts, _headline(summary)),
+            )
+        return Failure(row.id, "retry", redeliver._wait_after(attempt), summary)
+
+    def outage(self, row: Claimed, error: BaseException) -> Failure:
+        self._outages.mention(error)
+        return Failure(row.id, "outage", self._outages.pause(), "The database was unavailable.")
+
+    def excuses_disconnection(self, row: Claimed) -> bool:
+        """A lost connection is an outage, unless it keeps happening to one message alone."""
+        if self._outages.last_at > self._counted_since or len(self._disconnections) > 100_000:
+            self._disconnections.clear()
+            self._counted_since = monotonic()
+        self._disconnections[row.id] += 1
+        return self._disconnections[row.id] <= _FREE_DISCONNECTIONS
+
+
+def announce(dead_letters: list[Buried]) -> None:
+    for letter in dead_letters:
+        log.error(
+            "Dead letter %d: %s gave up on %s: %s. See `recado dead show TARGET %d`.",
+            *(letter.id, letter.subscription, letter.topic, _headline(letter.error), letter.id),
+        )
+
+
+def _headline(error: str) -> str:
+    # Drivers put the statement and its parameters on the lines after the first.
+    return error.partition("\n")[0][:300]
+
+
+def _storable(text: str, limit: int) -> str:
+    """Text that any database takes, so that recording a failure cannot itself fail."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()

@@ -1,0 +1,39 @@
+"""Chores that every worker shares, so that none needs a leader or a cron job."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from recado.errors import DatabaseUnavailable
+from recado.messaging.channel import Channel
+from recado.messaging.failures import announce
+
+if TYPE_CHECKING:
+    from recado.messaging.worker import Worker
+
+
+async def take_over_the_dead(worker: "Worker", channel: Channel) -> None:
+    lease = worker.lease
+    while True:
+        # An outage lets every lease run out. Those who survived it get time to renew theirs.
+        if monotonic() - worker.outages.last_at > lease.seconds:
+            with suppress(DatabaseUnavailable):
+                announce(
+                    await channel.run(
+                        lambda s: s.leases.take_over(worker.service, lease.owner), long=True
+                    )
+                )
+        await asyncio.sleep(min(1.0, lease.seconds / 4))
+
+
+async def expire_old_messages(channel: Channel, retention: float) -> None:
+    async def expire(after: int) -> int | None:
+        return await channel.run(lambda s: s.retention.expire(retention, after), long=True)
+
+    while True:
+        position: int | None = 0
+        with suppress(DatabaseUnavailable):
+            while position is not None:
+                position = await expire(position)
+        await asyncio.sleep(min(60.0, max(0.1, retention / 4)))

@@ -1,0 +1,85 @@
+"""A job: claimed messages that one slot works through in order, and what became of them."""
+
+from collections.abc import Iterator
+
+from recado.messaging.records import Claimed, Failure, Settlement
+
+
+class Job:
+    __slots__ = (
+        "claimed_at",
+        "failures",
+        "finished",
+        "next",
+        "owner",
+        "rows",
+        "seconds",
+        "size",
+        "skipped",
+        "started_at",
+        "stuck",
+    )
+
+    def __init__(self, owner: int, rows: list[Claimed], size: int, claimed_at: float) -> None:
+        self.owner = owner
+        self.rows = rows
+        self.next = 0
+        self.size = size
+        """The most rows in the next batch. It shrinks while a guilty message is sought."""
+        self.stuck = False
+        """Whether a batch ran out of time, which is too slow a way to seek it by halves."""
+        self.claimed_at = claimed_at
+        self.started_at = self.seconds = 0.0
+        self.finished: list[int] = []
+        """Handled, with no done mark committed yet."""
+        self.failures: tuple[Failure, ...] = ()
+        self.skipped: tuple[Claimed, ...] = ()
+
+    def fail(self, group: list[Claimed], failures: list[Failure]) -> None:
+        """Pass over `group`, and over whatever must wait behind it."""
+        self.failures += tuple(failures)
+        self.next += len(group)
+        if blocked := {row.lane for row in group} - {None}:
+            rest = self.rows[self.next :]
+            self.skipped += tuple(row for row in rest if row.lane in blocked)
+            self.rows[self.next :] = [row for row in rest if row.lane not in blocked]
+
+    def give_up(self) -> None:
+        self.skipped += tuple(self.rows[self.next :])
+        del self.rows[self.next :]
+
+    def everything(self) -> list[Claimed]:
+        return [*self.rows, *self.skipped] if self.skipped else self.rows
+
+    def add_to(self, settlement: Settlement) -> None:
+        settlement.finished += self.finished
+        if self.failures or self.skipped or self.next < len(self.rows):
+            settlement.failures += self.failures
+            settlement.returned += [row.id for row in (*self.rows[self.next :], *self.skipped)]
+        for row in self.everything():
+            if row.lane is not None:
+                settlement.lanes.add(row.lane)
+
+
+def share_out(rows: list[Claimed], batch: int) -> Iterator[list[Claimed]]:
+    """Split a claim into jobs' rows, keeping each lane whole and in order."""
+    lanes: dict[int, list[Claimed]] = {}
+    runs = []
+    for row in rows:
+        if row.lane is None:
+            runs.append([row])
+        elif row.lane in lanes:
+            lanes[row.lane].append(row)
+        else:
+            runs.append(lanes.setdefault(row.lane, [row]))
+    if batch == 1:
+        yield from runs
+        return
+    gathered: list[Claimed] = []
+    for run in runs:
+        if gathered and len(gathered) + len(run) > batch:
+            yield gathered
+            gathered = []
+        gathered += run
+    if gathered:
+        yield gathered

@@ -1,0 +1,152 @@
+"""Publishing: events become outbox rows, inside the application's own transaction."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import msgspec
+
+from recado.core import settings
+from recado.core.encoding import EncodingError
+from recado.errors import PublishError, SchemaError
+from recado.messaging.event import event_type_of
+from recado.messaging.handle import SUPPORTED, handle_for
+from recado.messaging.records import Claimed
+from recado.messaging.store import Store
+from recado.messaging.topics import lane_of
+
+MAX_BYTES_PER_CALL = 256 * 2**20  # escaped, it stays within what one parameter may hold
+
+cause: ContextVar[Claimed | None] = ContextVar("recado.cause", default=None)
+"""The message being handled, which whatever is published now follows from."""
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Outgoing(msgspec.Struct, omit_defaults=True, gc=False):
+    id: str
+    source: str
+    topic: str
+    version: int
+    payload: str
+    size: int
+    key: str | None = None
+    lane: int | None = None
+    delay: float | None = None
+    headers: str | None = None
+    causation_id: str | None = None
+    correlation_id: str | None = None
+
+
+class Outbox:
+    def __init__(self, store: Store, source: str, max_size: int) -> None:
+        self._store = store
+        self._source = source
+        self._max_size = max_size
+
+    async def publish(
+        self,
+        db: Any,
+        events: Sequence[object],
+        delay: settings.Duration | None,
+        headers: Mapping[str, str] | None,
+        blocking: bool,
+    ) -> list[str]:
+        handle = handle_for(db.__class__)
+        if handle is None:
+            raise PublishError(
+                f"The first argument must be the transaction to publish in: {SUPPORTED}. "
+                f"It is a {type(db).__module__}.{type(db).__name__}."
+            )
+        if handle.blocking is not blocking:
+            fix = "bus.publish(...)" if handle.blocking else "await bus.apublish(...)"
+            kind = "blocking" if handle.blocking else "async"
+            raise PublishError(f"This {type(db).__name__} is {kind}: use {fix}.")
+        messages = self._messages(events, delay, headers)
+        if messages:
+            store = self._store
+            rows = _encode(messages).decode()
+            try:
+                await handle.join(db, store.database.dialect, store.insertion(), rows)
+            except Exception as error:
+                if store.lacks_schema(error):
+                    raise SchemaError(
+                        "This database has no recado tables. Run `recado migrate` or bus.migrate()."
+                    ) from None
+                raise
+        return [message.id for message in messages]
+
+    def _messages(
+        self,
+        events: Sequence[object],
+        delay: settings.Duration | None,
+        headers: Mapping[str, str] | None,
+    ) -> list[Outgoing]:
+        wait = None if delay is None else settings.seconds("delay", delay, allow_zero=True) or None
+        encoded_headers = _encode_headers(headers) if headers else b""
+        parent = cause.get()
+        messages = []
+        total = 0
+        for event in events:
+            message = self._message(event, encoded_headers)
+            message.delay = wait
+            if parent is not None:
+                message.causation_id = parent.message_id
+                message.correlation_id = parent.correlation_id or parent.message_id
+            total += message.size
+            if total > MAX_BYTES_PER_CALL:
+                raise PublishError(
+                    f"One call publishes at most {MAX_BYTES_PER_CALL:,} bytes. Make several calls; "
+                    "they can share the transaction."
+                )
+            messages.append(message)
+        return messages
+
+    def _message(self, event: object, headers: bytes) -> Outgoing:
+        kind = event_type_of(type(event))
+        if kind is None:
+            raise PublishError(_not_an_event(event))
+        try:
+            payload = kind.codec.encode(event)
+        except EncodingError as error:
+            raise PublishError(f"{kind.cls.__name__} cannot be published: {error}") from None
+        size = len(payload) + len(headers)
+        if size > self._max_size:
+            raise PublishError(
+                f"{kind.cls.__name__} is {size:,} bytes, over the limit of {self._max_size:,}. "
+                "Store the bulk elsewhere and send a reference, or raise max_message_size."
+            )
+        message = Outgoing(
+            _new_id(), self._source, kind.topic, kind.version, payload.decode(), size
+        )
+        if headers:
+            message.headers = headers.decode()
+        if (key := kind.key_of(event)) is not None:
+            message.key, message.lane = key, lane_of(kind.stream, key)
+        return message
+
+
+def _encode_headers(headers: Mapping[str, str]) -> bytes:
+    try:
+        return _encode(msgspec.convert(headers, dict[str, str]))
+    except ValueError as error:
+        raise PublishError(f"headers must map text to text: {error}") from None
+
+
+def _not_an_event(value: object) -> str:
+    if isinstance(value, list | tuple | set) or hasattr(value, "__next__"):
+        return "To publish several events, unpack them: bus.publish(db, *events)."
+    if isinstance(value, type):
+        return f"Publish an instance of {value.__name__}, not the class."
+    return f'{type(value).__name__} is not an event. Decorate its class with @recado.event("...").'
+
+
+def _new_id() -> str:
+    """A UUIDv7. Its random part comes from the kernel, so forked processes share no state."""
+    clock = f"{time.time_ns() // 1_000_000:012x}"
+    noise = os.urandom(10)
+    digits = noise.hex()
+    variant = "89ab"[noise[9] & 3]
+    return f"{clock[:8]}-{clock[8:]}-7{digits[:3]}-{variant}{digits[3:6]}-{digits[6:18]}"

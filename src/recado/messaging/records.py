@@ -1,0 +1,93 @@
+"""What workers and stores hand each other."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+
+class Claimed(msgspec.Struct, gc=False):
+    """An inbox row that a worker owns, with its message."""
+
+    id: int
+    lane: int | None
+    ready_at: float | None
+    """None for a message that was claimed together with the head of its lane."""
+    attempts: int
+    interruptions: int
+    topic: str
+    payload: str
+    message_id: str
+    correlation_id: str | None
+    causation_id: str | None
+    source: str
+    key: str | None
+    version: int
+    published_at: float
+    headers: str | None
+
+
+@dataclass(slots=True)
+class Claim:
+    """A request for a subscription's ready messages."""
+
+    owner: int
+    epoch: int
+    subscription: int
+    patterns: list[str]
+    limit: int
+    max_bytes: int
+    """Past this the claim stops, though it always takes one message."""
+    after: tuple[float, int]
+    """The `ready_at` and id of the last head claimed, to skip what vacuum has yet to remove."""
+
+
+@dataclass(slots=True)
+class Failure:
+    id: int
+    fate: Literal["retry", "dead", "postponed", "outage"]
+    """Only the first two spend an attempt."""
+    wait: float
+    error: str
+    traceback: str = ""
+
+
+@dataclass(slots=True)
+class Settlement:
+    """The outcomes of claimed messages. Rows that `owner` no longer owns are left alone."""
+
+    owner: int
+    subscription: int
+    finished: list[int] = field(default_factory=list)
+    returned: list[int] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    lanes: set[int] = field(default_factory=set)
+    """Lanes whose next message may now be due its turn."""
+
+
+@dataclass(slots=True)
+class Buried:
+    """A new dead letter."""
+
+    id: int
+    subscription: str
+    topic: str
+    error: str
+
+
+@dataclass(slots=True)
+class Registration:
+    """A subscription as the code declares it."""
+
+    name: str
+    patterns: list[str]
+    serial: bool
+    holds: bool
+    formerly: list[str]
+    start: Literal["oldest", "now"] | float | None
+
+
+@dataclass(slots=True)
+class Registered:
+    id: int
+    uid: str

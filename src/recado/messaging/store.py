@@ -1,0 +1,150 @@
+"""What messaging needs from a database.
+
+Every method is a coroutine. On a blocking session or handle none of them suspends, so a thread
+runs them with `drive`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol
+
+from recado.core.database import Database
+from recado.core.extras import load
+from recado.errors import RecadoError
+from recado.messaging.handle import Handle
+from recado.messaging.records import Buried, Claim, Claimed, Registered, Registration, Settlement
+
+Contention = Literal["wait", "back out", "take turns"]
+"""What a handler's transaction does about other transactions' locks."""
+
+
+class LeaseLost(RecadoError):
+    """The messages have been given to another worker."""
+
+
+class Schema(Protocol):
+    async def migrate(self) -> list[int]:
+        """Apply the missing migrations, and return their versions."""
+
+    async def check(self) -> None:
+        """Raise `SchemaError` unless this release can use the schema."""
+
+
+class Subscriptions(Protocol):
+    async def register(
+        self, service: str, wanted: Sequence[Registration], retention: float
+    ) -> list[Registered]:
+        """Add what is new, with its share of the retained messages. All of it, or none."""
+
+
+class Leases(Protocol):
+    async def acquire(self, service: str, name: str, serves: list[int], seconds: float) -> int:
+        """Add a worker, and return the number by which it owns messages."""
+
+    async def renew(self, owner: int) -> bool:
+        """False if the worker has been taken over. It must not wait for any handler."""
+
+    async def release(self, owner: int) -> None:
+        """Remove a worker, and hand its messages back unspent."""
+
+    async def take_over(self, service: str, own: int) -> list[Buried]:
+        """Free the messages of the service's other workers whose leases have run out."""
+
+    async def isolate(self, owner: int, message: int | None) -> None:
+        """Record which message, if any, is alone in the worker's process."""
+
+    async def reconcile(self, owner: int, epoch: int, subscription: int, held: list[int]) -> None:
+        """Hand back all but `held`, and refuse any claim of an earlier epoch still on its way."""
+
+    async def end_sessions(self, names: list[str]) -> None:
+        """End handlers' database sessions, from the server's side."""
+
+
+class Inbox(Protocol):
+    async def relay(self) -> tuple[list[int], bool]:
+        """Copy some committed messages to the inbox: the subscriptions fed, and if more wait."""
+
+    async def survey(self, service: str) -> list[tuple[int, float]]:
+        """The subscriptions with something to claim, each with its earliest `ready_at`."""
+
+    async def claim(self, claim: Claim) -> list[Claimed]:
+        """Own ready heads and, as room allows, the messages next in their lanes."""
+
+    async def settle(self, settlement: Settlement) -> list[Buried]: ...
+
+    async def unfinished(self, subscriptions: list[int]) -> list[tuple[int, str]] | None:
+        """The subscriptions and topics that a drain waits for; None while the relay has work."""
+
+
+class Retention(Protocol):
+    async def expire(self, retention: float, after: int) -> int | None:
+        """Remove a stretch of finished messages. Returns where to go on, or None at the end."""
+
+
+class Session(Protocol):
+    """One of recado's own connections."""
+
+    @property
+    def schema(self) -> Schema: ...
+    @property
+    def subscriptions(self) -> Subscriptions: ...
+    @property
+    def leases(self) -> Leases: ...
+    @property
+    def inbox(self) -> Inbox: ...
+    @property
+    def retention(self) -> Retention: ...
+
+    def sever(self) -> None:
+        """Make the request in flight fail now. Safe from any thread."""
+
+    async def close(self) -> None: ...
+
+
+class Transactions(Protocol):
+    """Handlers' transactions, with the done mark inside."""
+
+    async def open(self, kind: type[Handle], name: str) -> Handle: ...
+
+    async def begin(
+        self, handle: Handle, owner: int, ids: list[int], contention: Contention
+    ) -> None: ...
+
+    async def commit(self, handle: Handle, owner: int, ids: list[int], *, chain: bool) -> None:
+        """Commit with the mark, or raise. `chain` lets it begin the next in the same trip."""
+
+    async def rollback(self, handle: Handle) -> None: ...
+
+    async def abort(self, handle: Handle) -> None:
+        """Free the locks of a handler that is still running, where `end_sessions` cannot."""
+
+    def contended(self, error: BaseException) -> bool:
+        """Whether a transaction failed because it backed out of another's way."""
+
+
+class Store(Protocol):
+    database: Database
+    blocking: bool
+    """Whether its sessions always block, and so need a thread under an event loop."""
+    writers: int | None
+    """How many handlers' transactions can be open at once, if the database limits that."""
+    poll_interval: float
+
+    @property
+    def transactions(self) -> Transactions: ...
+
+    def insertion(self) -> str:
+        """The statement that publishes. `{}` stands for a JSON array of `Outgoing`."""
+
+    def lacks_schema(self, error: BaseException) -> bool:
+        """Whether a driver's error means that recado's tables are missing."""
+
+    async def connect(self, name: str, *, blocking: bool, create: bool = False) -> Session: ...
+
+    async def listen(self, at: Database, name: str, wake: Callable[[], None]) -> None:
+        """Call `wake` on publishers' hints, until the connection fails. Returns if it has none."""
+
+
+def store_for(database: Database) -> Store:
+    path = {"postgresql": "postgres:PostgresStore", "sqlite": "sqlite:SqliteStore"}
+    store: Store = load(f"recado.stores.{path[database.dialect]}")(database)
+    return store

@@ -1,0 +1,260 @@
+"""A worker: one process's relay, consumers and lease, from start to stop."""
+
+import asyncio
+import contextvars
+import itertools
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from recado.errors import ConfigurationError, DatabaseUnavailable, RecadoError
+from recado.messaging import housekeeping
+from recado.messaging.channel import Channel
+from recado.messaging.consumer import Consumer
+from recado.messaging.lease import Lease
+from recado.messaging.outage import Outages
+from recado.messaging.pool import Pool
+from recado.messaging.quarantine import Quarantine
+from recado.messaging.relay import Relay
+
+if TYPE_CHECKING:
+    from recado.messaging.bus import Bus
+
+log = logging.getLogger("recado")
+
+_LEAVING_LIMIT = 3.0
+_ROOM_FOR_A_RELAY_CONNECTION = 8
+
+
+class Worker:
+    """Made, and used, on its event loop."""
+
+    def __init__(self, bus: "Bus", only: list[str]) -> None:
+        if unknown := sorted(set(only) - set(bus._subscriptions)):
+            raise ConfigurationError(
+                f"{bus.service} has no subscription {unknown[0]!r}. "
+                f"It has: {', '.join(bus._subscriptions) or 'none'}."
+            )
+        self._bus = bus
+        self._served = [s for name, s in bus._subscriptions.items() if not only or name in only]
+        self.service = bus.service
+        self.store = bus._store
+        self.loop = asyncio.get_running_loop()
+        self.context = contextvars.copy_context()
+        self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(6)}"
+        self.outages = Outages(self.store.database)
+        self.consumers: dict[int, Consumer] = {}
+        self.quarantine = Quarantine(self)
+        self.sessions_to_end: list[str] = []
+        self.bytes_held = 0
+        self.paused = self.stopping = False
+        self.crashed: asyncio.Future[BaseException] = self.loop.create_future()
+        self._sessions = itertools.count(1)
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+        # Its own connections: for the lease, wake-ups, claims and, given room, the relay.
+        patience = max(bus._lease, 10.0)
+        roomy = bus._max_connections >= _ROOM_FOR_A_RELAY_CONNECTION and not self.store.writers
+        self.control = self._channel(patience)
+        self._relaying = self._channel(patience) if roomy else self.control
+        self.lease = Lease(bus._lease, self._channel(max(bus._lease / 4, 2.0)), self._lose_soon)
+        borrowers = [s.name for s in self._served if s.may_use_the_database]
+        self.pool = Pool(self.store.writers or bus._max_connections - 3 - roomy, borrowers)
+        self.relay = Relay(
+            self._relaying, self.service, self.consumers, self.outages, self.store.poll_interval
+        )
+
+    async def start(self) -> None:
+        try:
+            await self._register()
+            await self._acquire_lease()
+        except BaseException as error:
+            await self._close()
+            if isinstance(error, RecadoError) or not isinstance(error, Exception):
+                raise
+            cause = self.store.database.redact(str(error))
+            raise DatabaseUnavailable(f"The worker could not start: {cause}") from error
+        for consumer in self.consumers.values():
+            self.spawn(consumer.run())
+            consumer.notice()
+        self.spawn(self.relay.run())
+        self.spawn(self.quarantine.run())
+        self.spawn(self._listen())
+        self.spawn(self._watch())
+        self.spawn(housekeeping.take_over_the_dead(self, self._relaying))
+        self.spawn(housekeeping.expire_old_messages(self._relaying, self._bus._retention))
+        names = ", ".join(s.name for s in self._served) or "no subscription"
+        log.info("%s is running: %s.", self.service, names)
+
+    async def stop(self, grace: float) -> None:
+        """Let running handlers finish, and hand back the rest with no attempt spent."""
+        self.stopping = True
+        self.update_pause()
+        consumers = self.consumers.values()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    await self.until(lambda: not any(consumer.busy for consumer in consumers))
+            # If the database is away, the lease will run out and hand them back instead.
+            leaving = self.spawn(self._leave())
+            await asyncio.wait([leaving], timeout=_LEAVING_LIMIT)
+        finally:
+            await self._close()
+
+    async def drained(self) -> None:
+        """Wait until all is done, dead, held, delayed or postponed."""
+        consumers = self.consumers
+        while True:
+            await self.until(lambda: not any(c.in_hand for c in consumers.values()))
+            started = monotonic()
+            with suppress(DatabaseUnavailable):
+                left = await self._relaying.run(
+                    lambda s: s.inbox.unfinished([*consumers]), long=True
+                )
+                if left is not None and not any(
+                    consumers[subscription].subscription.route_for(topic)
+                    for subscription, topic in left
+                ):
+                    return
+            await asyncio.sleep(max(0.01, 4 * (monotonic() - started)))
+
+    async def failure(self) -> None:
+        """Wait for a fault in recado itself, and raise it."""
+        raise await asyncio.shield(self.crashed)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        pause = 0.0005
+        while not condition():
+            if self.crashed.done():
+                raise self.crashed.result()
+            await asyncio.sleep(pause)
+            pause = min(0.01, pause * 1.5)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = self.loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def session_name(self) -> str:
+        """A name that lets any worker find this one's sessions on the server."""
+        return f"recado {self.name.rpartition(':')[2]} {next(self._sessions)}"
+
+    def update_pause(self) -> None:
+        self.paused = self.stopping or self.quarantine.active
+        for consumer in self.consumers.values():
+            if self.paused:
+                consumer.hand_back_buffer()
+            else:
+                consumer.notice(0.0)
+
+    async def end_sessions(self) -> None:
+        if names := list(self.sessions_to_end):
+            await self.control.run(lambda session: session.leases.end_sessions(names))
+            for name in names:
+                with suppress(ValueError):
+                    self.sessions_to_end.remove(name)
+
+    def lose(self, owner: int) -> None:
+        """Another worker has taken over. Drop everything, and begin again as a new one."""
+        if owner and owner == self.lease.owner and not self.stopping:
+            log.warning("This worker was silent for longer than its lease; others took over.")
+            self.lease.owner, self.lease.valid_until = 0, 0.0
+            for consumer in self.consumers.values():
+                consumer.abandon()
+            self.spawn(self._rejoin())
+
+    def _lose_soon(self, owner: int) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(self.lose, owner)
+
+    def _channel(self, patience: float) -> Channel:
+        return Channel(self.store, self.session_name(), self.outages, patience)
+
+    async def _register(self) -> None:
+        # All, whatever this process serves: one that came later would be taken for a rename.
+        declared = list(self._bus._subscriptions.values())
+        wanted = [subscription.registration() for subscription in declared]
+        await self.control.attempt(lambda session: session.schema.check())
+        identities = await self.control.attempt(
+            lambda s: s.subscriptions.register(self.service, wanted, self._bus._retention),
+            long=True,
+        )
+        for subscription, identity in zip(declared, identities, strict=True):
+            if subscription in self._served:
+                self.consumers[identity.id] = Consumer(self, subscription, identity)
+
+    async def _acquire_lease(self) -> None:
+        asked_at, serves = monotonic(), list(self.consumers)
+        owner = await self.control.attempt(
+            lambda s: s.leases.acquire(self.service, self.name, serves, self.lease.seconds)
+        )
+        self.lease.granted(owner, asked_at)
+
+    async def _rejoin(self) -> None:
+        while not self.lease.owner:
+            try:
+                await self.end_sessions()
+                await self._acquire_lease()
+            except Exception as error:
+                self.outages.failed(error)
+                await asyncio.sleep(self.outages.pause())
+        self.update_pause()
+
+    async def _listen(self) -> None:
+        name = self.session_name()
+        while True:
+            try:
+                return await self.store.listen(self._bus._listen_at, name, self.relay.stir)
+            except Exception as error:
+                self.outages.mention(error)
+                await asyncio.sleep(self.outages.pause())
+
+    async def _watch(self) -> None:
+        limits = [route.timeout for s in self._served for route in s.routes.values()]
+        interval = max(0.005, min([0.25, *(limit / 10 for limit in limits)]))
+        while True:
+            await asyncio.sleep(interval)
+            now = monotonic()
+            for consumer in self.consumers.values():
+                consumer.watch(now)
+            await self.pool.trim()
+
+    async def _leave(self) -> None:
+        consumers = self.consumers.values()
+        for consumer in consumers:
+            consumer.abandon_slots()
+        await self.until(lambda: all(consumer.settled for consumer in consumers))
+        while True:
+            with suppress(DatabaseUnavailable):
+                await self.end_sessions()
+                await self.control.run(lambda s: s.leases.release(self.lease.owner), long=True)
+                return
+
+    async def _close(self) -> None:
+        self.stopping = True
+        self.lease.stop()
+        channels = {self.control, self._relaying}
+        for channel in channels:
+            channel.sever()
+        for task in self._tasks:
+            task.cancel()
+        for consumer in self.consumers.values():
+            consumer.abandon()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=1)
+        for channel in channels:
+            await channel.close()
+        await self.pool.trim(idle_for=0)
+        await asyncio.to_thread(self.lease.join)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self.crashed.done():
+            log.critical("The worker has failed, and is stopping.", exc_info=error)
+            self.crashed.set_result(error)
