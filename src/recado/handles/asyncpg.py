@@ -1,0 +1,99 @@
+"""asyncpg."""
+
+from typing import Any, Self
+
+import asyncpg
+
+from recado.core.database import Database, Dialect
+from recado.handles.rules import Guard, no_transaction, require_dialect
+from recado.messaging.handle import Handle
+
+# asyncpg sends an option that it does not know to the server, which refuses libpq's own.
+_LIBPQ_ONLY = (
+    "keepalives",
+    "tcp_user_timeout",
+    "channel_binding",
+    "gssencmode",
+    "hostaddr",
+    "connect_timeout",
+    "fallback_application_name",
+    "load_balance_hosts",
+    "sslsni",
+)
+
+
+def connect_arguments(database: Database, *, pooled: bool) -> dict[str, Any]:
+    options = {
+        name: value for name, value in database.options.items() if not name.startswith(_LIBPQ_ONLY)
+    }
+    timeout = float(database.options.get("connect_timeout", 10)) or None
+    arguments: dict[str, Any] = {"dsn": database.url(options), "timeout": timeout}
+    if pooled:
+        arguments["statement_cache_size"] = 0
+    return arguments
+
+
+class _Connection(asyncpg.Connection):
+    guard: Guard
+
+    def execute(self, query: str, *args: Any, **options: Any) -> Any:
+        if not args:  # COMMIT takes none
+            self.guard.inspect(query)
+        return super().execute(query, *args, **options)
+
+
+class AsyncpgHandle(Handle):
+    blocking = False
+    dialects = ("postgresql",)
+
+    def __init__(self, connection: _Connection) -> None:
+        self._connection = connection
+        self._run = super(_Connection, connection).execute
+        connection.guard = Guard()
+
+    @classmethod
+    async def join(cls, db: Any, dialect: Dialect, statement: str, value: str) -> None:
+        require_dialect("postgresql", dialect)
+        if not db.is_in_transaction():
+            raise no_transaction("`async with db.transaction()`")
+        await db.execute(statement.format("$1"), value)
+
+    @classmethod
+    async def open(cls, database: Database, *, pooled: bool) -> Self:
+        arguments = connect_arguments(database, pooled=pooled)
+        handle = cls(await asyncpg.connect(connection_class=_Connection, **arguments))
+        # asyncpg allows savepoints and cursors only within a transaction that it started itself.
+        # Left unfinished, this one stands for all that follow.
+        await handle._connection.transaction().start()
+        await handle.rollback()
+        return handle
+
+    @property
+    def driver(self) -> _Connection:
+        return self._connection
+
+    @property
+    def broken(self) -> bool:
+        return self._connection.is_closed()
+
+    async def begin(self) -> None:
+        self._connection.guard.spoilt = None
+        if not self.chained:
+            await self._run("BEGIN")
+        self.chained = False
+
+    async def execute(self, statement: str) -> int:
+        count = (await self._run(statement)).rpartition(" ")[2]
+        return int(count) if count.isdigit() else 0
+
+    async def commit(self, last: str, value: str = "", *, chain: bool = False) -> None:
+        self._connection.guard.before_commit(in_transaction=self._connection.is_in_transaction())
+        await self._run(last.format(f"'{value}'") + ("; COMMIT; BEGIN" if chain else "; COMMIT"))
+        self.chained = chain
+
+    async def rollback(self) -> None:
+        self.chained = False
+        await self._run("ROLLBACK")
+
+    async def close(self) -> None:
+        self._connection.terminate()

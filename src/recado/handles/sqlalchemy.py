@@ -1,0 +1,231 @@
+"""SQLAlchemy's Session and Connection. The async ones run this same code, in a greenlet."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Self, TypeVar
+from uuid import uuid4
+
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    NullPool,
+    RootTransaction,
+    TextClause,
+    create_engine,
+    text,
+)
+from sqlalchemy.orm import Session, scoped_session
+
+from recado.core.database import Database, Dialect
+from recado.core.extras import load
+from recado.handles.rules import Guard, no_transaction, require_dialect
+from recado.messaging.handle import Handle
+
+T = TypeVar("T")
+
+
+class _Transaction(RootTransaction):
+    """A handler's commit leaves it open, to commit later with the done mark."""
+
+    connection: "_Connection"
+    _put_off = False
+
+    def commit(self) -> None:
+        if self.connection.sealed:
+            self._put_off = True
+        else:
+            super().commit()
+
+    def close(self) -> None:
+        # A Session closes what it believes it has just committed.
+        if self._put_off:
+            self._put_off = False
+        else:
+            super().close()
+
+
+class _Connection(Connection):
+    sealed = False
+    guard: Guard
+
+    def begin(self) -> RootTransaction:
+        return _Transaction(self) if self.get_transaction() is None else super().begin()
+
+    def execute(self, statement: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(statement, TextClause):
+            self.guard.inspect(statement.text)
+        return super().execute(statement, *args, **options)
+
+    def exec_driver_sql(self, statement: str, *args: Any, **options: Any) -> Any:
+        self.guard.inspect(statement)
+        return super().exec_driver_sql(statement, *args, **options)
+
+
+class SqlAlchemyHandle(Handle):
+    blocking = True
+    dialects = ("postgresql", "sqlite")
+    _drivers: tuple[str, ...] = ("psycopg", "psycopg2")
+    """Those that it can use on PostgreSQL, the default first."""
+    _sqlite_driver = "pysqlite"
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        # An application's engine lends its settings and events, but not a place in its pool.
+        sync_engine: Engine = getattr(engine, "sync_engine", engine)
+        self._connection = _Connection(sync_engine, _allow_revalidate=False)
+        self._connection.guard = Guard()
+        self._driver = self._connection.connection.driver_connection
+        self._connection.detach()
+        if _autocommits(self._connection):
+            level = "SERIALIZABLE" if engine.dialect.name == "sqlite" else "READ COMMITTED"
+            self._connection.execution_options(isolation_level=level)
+        self._transaction: RootTransaction | None = None
+        self._session: Session | None = None
+
+    @staticmethod
+    async def _run(call: Callable[..., T], *args: Any) -> T:
+        return call(*args)
+
+    @classmethod
+    async def join(cls, db: Any, dialect: Dialect, statement: str, value: str) -> None:
+        join(db() if isinstance(db, scoped_session) else db, dialect, statement, value)
+
+    @classmethod
+    async def open(cls, database: Database, *, pooled: bool) -> Self:
+        engine = database.engine
+        if engine is None or engine.dialect.is_async is cls.blocking:
+            if database.dialect == "sqlite":
+                driver = cls._sqlite_driver
+            else:
+                driver = database.driver if database.driver in cls._drivers else cls._drivers[0]
+            engine = _own_engine(cls._create_engine, database, driver, pooled)
+        return await cls._run(cls, engine)
+
+    _create_engine: Callable[..., Any] = staticmethod(create_engine)
+
+    @property
+    def driver(self) -> Any:
+        return self._driver
+
+    @property
+    def broken(self) -> bool:
+        return self._connection.invalidated or self._connection.closed
+
+    async def begin(self) -> None:
+        self._connection.guard.spoilt = None
+        self._transaction = await self._run(self._connection.begin)
+        self._connection.sealed = True
+
+    def lend(self, annotation: Any) -> Any:
+        if issubclass(annotation, Connection):
+            return self._connection
+        session = self._open_session(annotation, Session, self._connection)
+        self._session = session
+        return session
+
+    async def execute(self, statement: str) -> int:
+        return int((await self._run(self._connection.exec_driver_sql, statement)).rowcount)
+
+    async def commit(self, last: str, value: str = "", *, chain: bool = False) -> None:
+        await self._run(self._commit, last, value)
+
+    async def rollback(self) -> None:
+        await self._run(self._roll_back)
+
+    async def close(self) -> None:
+        await self._run(self._connection.invalidate)
+
+    @staticmethod
+    def _open_session(annotation: Any, base: type, bind: Any) -> Any:
+        kind = annotation if issubclass(annotation, base) else base
+        return kind(bind, join_transaction_mode="control_fully", expire_on_commit=False)
+
+    def _commit(self, last: str, value: str) -> None:
+        connection, session = self._connection, self._session
+        if session is not None:
+            session.flush()
+        if connection.get_transaction() is not self._transaction:
+            connection.guard.rolled_back()
+        connection.guard.before_commit()
+        Connection.execute(connection, _statement(last), {"value": value})
+        connection.sealed = False
+        if session is not None:
+            session.commit()  # so that its events fire around the real commit
+        connection.commit()
+        self._close_session()
+
+    def _roll_back(self) -> None:
+        self._connection.sealed = False
+        self._close_session()
+        self._connection.rollback()
+        # SQLAlchemy forgets a transaction whose commit failed, but SQLite keeps it open.
+        self._connection.connection.rollback()
+
+    def _close_session(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
+
+
+def join(db: Session | Connection, dialect: Dialect, statement: str, value: str) -> None:
+    connection = db.connection() if isinstance(db, Session) else db
+    require_dialect(connection.dialect.name, dialect)
+    if _autocommits(connection):
+        raise no_transaction(
+            "a transaction, on a connection whose isolation level is not AUTOCOMMIT"
+        )
+    if isinstance(db, Session):
+        db.flush()  # its row locks must come first, or messages could be ordered unlike commits
+    connection.execute(_statement(statement), {"value": value})
+
+
+@cache
+def _statement(template: str) -> TextClause:
+    return text(template.format(":value"))
+
+
+def _autocommits(connection: Connection) -> bool:
+    # SQLAlchemy reports a transaction even under AUTOCOMMIT, so ask the driver.
+    adapter: Any = connection.connection.dbapi_connection
+    driver = connection.dialect.loaded_dbapi and connection.dialect.get_driver_connection(adapter)
+    if connection.dialect.name == "sqlite":
+        return bool(load("recado.handles.sqlite3:autocommits")(driver))
+    if not adapter.autocommit:
+        return False
+    if connection.dialect.driver == "asyncpg":
+        return not driver.is_in_transaction()
+    return not driver.info.transaction_status
+
+
+_engines: dict[tuple[object, ...], Any] = {}
+
+
+def _own_engine(create: Callable[..., Any], database: Database, driver: str, pooled: bool) -> Any:
+    """One per database, so that its connections share compiled statements."""
+    key = (create, database.url(database.options), driver, pooled)
+    if key not in _engines:
+        path = database.location if database.dialect == "sqlite" else None
+        _engines[key] = create(
+            URL.create(f"{database.dialect}+{driver}", database=path),
+            poolclass=NullPool,
+            hide_parameters=True,
+            connect_args=_connect_arguments(database, driver, pooled),
+        )
+    return _engines[key]
+
+
+def _connect_arguments(database: Database, driver: str, pooled: bool) -> dict[str, Any]:
+    if database.dialect == "sqlite":
+        return {"check_same_thread": False}
+    if driver == "asyncpg":
+        arguments: dict[str, Any] = load("recado.handles.asyncpg:connect_arguments")(
+            database, pooled=pooled
+        )
+        if pooled:
+            arguments["prepared_statement_cache_size"] = 0
+            arguments["prepared_statement_name_func"] = lambda: f"recado_{uuid4().hex}"
+        return arguments
+    url = load("recado.handles.psycopg:conninfo")(database)
+    arguments = load("psycopg.conninfo:conninfo_to_dict")(url)
+    return {**arguments, "prepare_threshold": None} if pooled and driver == "psycopg" else arguments

@@ -1,0 +1,44 @@
+"""SQLAlchemy's AsyncSession and AsyncConnection."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sqlalchemy.ext.asyncio import (
+    AsyncConnection,
+    AsyncSession,
+    async_scoped_session,
+    create_async_engine,
+)
+from sqlalchemy.util import greenlet_spawn
+
+from recado.core.database import Dialect
+from recado.handles.sqlalchemy import SqlAlchemyHandle, join
+
+T = TypeVar("T")
+
+
+class AsyncSqlAlchemyHandle(SqlAlchemyHandle):
+    blocking = False
+    _drivers = ("asyncpg", "psycopg")
+    _sqlite_driver = "aiosqlite"
+    _create_engine = staticmethod(create_async_engine)
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        self._async_connection = AsyncConnection(engine, self._connection)
+
+    @staticmethod
+    async def _run(call: Callable[..., T], *args: Any) -> T:
+        return await greenlet_spawn(call, *args)
+
+    @classmethod
+    async def join(cls, db: Any, dialect: Dialect, statement: str, value: str) -> None:
+        handle = db() if isinstance(db, async_scoped_session) else db
+        await handle.run_sync(join, dialect, statement, value)
+
+    def lend(self, annotation: Any) -> Any:
+        if issubclass(annotation, AsyncConnection):
+            return self._async_connection
+        session = self._open_session(annotation, AsyncSession, self._async_connection)
+        self._session = session.sync_session
+        return session

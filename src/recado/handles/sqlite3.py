@@ -1,0 +1,104 @@
+"""The standard library's sqlite3."""
+
+import sqlite3
+from typing import Any, Self
+
+from recado.core.database import Database, Dialect
+from recado.errors import TransactionError
+from recado.handles.rules import Guard, no_transaction, require_dialect
+from recado.messaging.handle import Handle
+
+
+def autocommits(connection: Any) -> bool:
+    """Whether the next write would commit by itself. It takes aiosqlite's connection too."""
+    if connection.in_transaction:
+        return False
+    return connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+
+
+class _Cursor(sqlite3.Cursor):
+    def execute(self, sql: str, parameters: Any = (), /) -> Self:
+        self.connection.guard.inspect(sql)  # type: ignore[attr-defined]
+        return super().execute(sql, parameters)
+
+    def executescript(self, script: str, /) -> Self:
+        raise TransactionError("executescript() commits first, so a handler must use execute().")
+
+
+class _Connection(sqlite3.Connection):
+    """Its commit waits for the done mark."""
+
+    guard: Guard
+
+    def cursor(self, factory: Any = _Cursor) -> Any:
+        return super().cursor(factory)
+
+    def execute(self, sql: str, parameters: Any = (), /) -> Any:
+        return self.cursor().execute(sql, parameters)
+
+    def executescript(self, script: str, /) -> Any:
+        return self.cursor().executescript(script)
+
+    def commit(self) -> None:
+        pass
+
+    def rollback(self) -> None:
+        self.guard.rolled_back()
+        super().rollback()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> Any:
+        if error is not None:
+            self.rollback()
+        return False
+
+
+class Sqlite3Handle(Handle):
+    blocking = True
+    dialects = ("sqlite",)
+
+    def __init__(self, connection: _Connection) -> None:
+        self._connection = connection
+        self._cursor = sqlite3.Cursor(connection)
+        connection.guard = Guard()
+
+    @classmethod
+    async def join(
+        cls, db: sqlite3.Connection, dialect: Dialect, statement: str, value: str
+    ) -> None:
+        require_dialect("sqlite", dialect)
+        if autocommits(db):
+            raise no_transaction("BEGIN ... COMMIT")
+        db.execute(statement.format("?"), (value,))
+
+    @classmethod
+    async def open(cls, database: Database, *, pooled: bool) -> Self:
+        connection = sqlite3.connect(
+            database.location, factory=_Connection, check_same_thread=False
+        )
+        return cls(connection)
+
+    @property
+    def driver(self) -> _Connection:
+        return self._connection
+
+    @property
+    def broken(self) -> bool:
+        return False  # a closed connection shows itself by failing to roll back
+
+    async def begin(self) -> None:
+        self._connection.guard.spoilt = None
+        self._connection.row_factory = None
+
+    async def execute(self, statement: str) -> int:
+        return self._cursor.execute(statement).rowcount
+
+    async def commit(self, last: str, value: str = "", *, chain: bool = False) -> None:
+        self._connection.guard.before_commit()
+        self._cursor.execute(last.format(f"'{value}'"))
+        sqlite3.Connection.commit(self._connection)
+
+    async def rollback(self) -> None:
+        self._connection.rollback()
+
+    async def close(self) -> None:
+        self._connection.close()
