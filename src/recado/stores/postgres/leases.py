@@ -1,0 +1,51 @@
+"""Leases on PostgreSQL: a time in the worker's row."""
+
+from recado.stores.shared.leases import Leases, WorkerRow
+from recado.stores.shared.sql import Sql
+
+_END = """
+    SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = session_user AND pid <> pg_backend_pid()"""
+
+
+class PostgresLeases(Leases):
+    def __init__(self, sql: Sql, pooled: bool) -> None:
+        super().__init__(sql)
+        self._pooled = pooled
+
+    async def renew(self, owner: int) -> bool:
+        return bool(
+            await self._sql.write(
+                "UPDATE recado.workers SET expires_at = :now + lease WHERE id = :id RETURNING id",
+                id=owner,
+            )
+        )
+
+    async def end_sessions(self, names: list[str]) -> None:
+        # Behind a pooler, an idle session only bears the name of whoever used it last.
+        await self._sql.write(
+            f"{_END} AND application_name IN :names AND (NOT :pooled OR state <> 'idle')",
+            names=names,
+            pooled=self._pooled,
+        )
+
+    async def _started(self, owner: int) -> None:
+        pass
+
+    async def _silence(self, worker: WorkerRow) -> bool:
+        # After a restart, a worker gets a whole lease to come back in.
+        [(overdue,)] = await self._sql.read(
+            """SELECT bool_and(date_part('epoch', pg_postmaster_start_time()) + lease < :now)
+               FROM recado.workers WHERE id = :id""",
+            id=worker.id,
+        )
+        if overdue:
+            # A frozen worker's open transactions would block those that redo their work.
+            await self._sql.write(
+                f"{_END} AND starts_with(application_name, :prefix) AND state <> 'idle'",
+                prefix=f"recado {worker.name.rpartition(':')[2]} ",
+            )
+        return bool(overdue)
+
+    def _ended(self, owner: int) -> None:
+        pass

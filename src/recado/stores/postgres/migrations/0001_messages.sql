@@ -1,0 +1,312 @@
+-- Times are seconds since 1970, by this server's clock.
+
+CREATE TABLE recado.outbox (
+    seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    published_at float8 NOT NULL,
+    due_at float8,
+    lane bigint,
+    version int NOT NULL,
+    size int NOT NULL,
+    id text NOT NULL,
+    source text NOT NULL,
+    topic text NOT NULL,
+    key text,
+    causation_id text,
+    correlation_id text,
+    headers text,
+    payload text NOT NULL
+);
+
+-- What the relay has yet to take. due_at is 0 for a message with no delay.
+CREATE TABLE recado.pending (
+    due_at float8,
+    seq bigint,
+    published_at float8 NOT NULL,
+    lane bigint,
+    size int NOT NULL,
+    topic text NOT NULL,
+    PRIMARY KEY (due_at, seq)
+) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0,
+        vacuum_truncate = false);
+
+CREATE TABLE recado.untaken (seq bigint PRIMARY KEY, topic text NOT NULL);
+
+CREATE TABLE recado.subscriptions (
+    id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    uid text NOT NULL,
+    service text NOT NULL,
+    name text NOT NULL,
+    former_names text NOT NULL DEFAULT '[]',
+    serial boolean NOT NULL,
+    holds boolean NOT NULL,
+    retention float8 NOT NULL,
+    created_at float8 NOT NULL,
+    UNIQUE (service, name)
+);
+
+CREATE TABLE recado.routes (
+    id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    subscription int NOT NULL REFERENCES recado.subscriptions,
+    pattern text NOT NULL,
+    since float8 NOT NULL,
+    removed_at float8
+);
+
+-- owner has no index and pages are half empty, so a claim touches no index.
+CREATE TABLE recado.inbox (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    seq bigint NOT NULL,
+    lane bigint,
+    ready_at float8,
+    owner bigint,
+    subscription int NOT NULL,
+    size int NOT NULL,
+    attempts int NOT NULL DEFAULT 0,
+    interruptions int NOT NULL DEFAULT 0,
+    deaths smallint NOT NULL DEFAULT 0,
+    postponed boolean NOT NULL DEFAULT false,
+    dead boolean NOT NULL DEFAULT false,
+    topic text NOT NULL,
+    error text
+) WITH (fillfactor = 45, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0,
+        vacuum_truncate = false);
+CREATE INDEX inbox_ready ON recado.inbox (subscription, ready_at, id) WHERE ready_at IS NOT NULL;
+CREATE INDEX inbox_lanes ON recado.inbox (lane, subscription, id) WHERE lane IS NOT NULL;
+
+CREATE TABLE recado.dead_letters (
+    id bigint PRIMARY KEY,
+    seq bigint NOT NULL,
+    died_at float8 NOT NULL,
+    subscription int NOT NULL,
+    attempts int NOT NULL,
+    error text NOT NULL,
+    traceback text NOT NULL
+);
+
+CREATE TABLE recado.workers (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    service text NOT NULL,
+    name text NOT NULL,
+    serves text NOT NULL,
+    lease float8 NOT NULL,
+    started_at float8 NOT NULL,
+    expires_at float8 NOT NULL,
+    epoch int NOT NULL DEFAULT 0,
+    alone bigint
+);
+
+CREATE FUNCTION recado.clock() RETURNS float8 LANGUAGE sql
+AS $$ SELECT date_part('epoch', clock_timestamp()) $$;
+
+CREATE FUNCTION recado.as_like(pattern text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$ SELECT replace(replace(pattern, '_', E'\\_'), '*', chr(37)) $$;
+
+CREATE FUNCTION recado.matches(topic text, pattern text) RETURNS boolean LANGUAGE sql IMMUTABLE
+AS $$ SELECT topic LIKE recado.as_like(pattern) $$;
+
+-- The functions below keep their plans for the life of a connection, while the tables swing
+-- between empty and huge. Their settings leave the planner only the plan that suits both.
+
+CREATE FUNCTION recado.publish(_messages text, _hint boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _now float8 := recado.clock();
+    -- The relay counts on a transaction having its id before it draws a seq.
+    _transaction xid8 := pg_current_xact_id();
+BEGIN
+    WITH stored AS (
+        INSERT INTO recado.outbox (published_at, due_at, lane, version, size, id, source, topic, key,
+                                   causation_id, correlation_id, headers, payload)
+        SELECT _now, _now + delay, lane, version, size, id, source, topic, key,
+               causation_id, correlation_id, headers, payload
+        FROM json_to_recordset(_messages::json) AS m (
+            delay float8, lane bigint, version int, size int, id text, source text, topic text,
+            key text, causation_id text, correlation_id text, headers text, payload text)
+        RETURNING due_at, seq, published_at, lane, size, topic
+    )
+    INSERT INTO recado.pending (due_at, seq, published_at, lane, size, topic)
+    SELECT coalesce(due_at, 0), seq, published_at, lane, size, topic FROM stored;
+    IF _hint THEN
+        NOTIFY recado;
+    END IF;
+END $$;
+
+-- One step of a sweep over (_after, horizon]. A new sweep passes no _horizon and no _began.
+CREATE FUNCTION recado.relay(
+    _after bigint, _horizon bigint, _began float8, _limit int,
+    OUT fed int[], OUT moved int, OUT reached bigint, OUT horizon bigint, OUT began float8,
+    OUT oldest_running bigint, OUT own_transaction bigint
+) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+DECLARE
+    _now float8;
+BEGIN
+    oldest_running := pg_snapshot_xmin(pg_current_snapshot())::text;
+    began := coalesce(_began, recado.clock());
+    horizon := coalesce(
+        _horizon, (SELECT max(seq) FROM recado.pending WHERE due_at = 0 AND seq > _after), _after);
+    IF horizon = _after AND NOT EXISTS (
+        SELECT FROM recado.pending WHERE due_at > 0 AND due_at <= began
+    ) THEN
+        SELECT '{}', 0, _after INTO fed, moved, reached;
+        RETURN;
+    END IF;
+    PERFORM pg_advisory_xact_lock(1919247201, 1);
+    own_transaction := pg_current_xact_id()::text;
+    _now := recado.clock();
+
+    WITH batch AS MATERIALIZED (
+        SELECT *, row_number() OVER () AS turn FROM (
+            -- A running maximum, so that a clock set back cannot reorder what was not delayed.
+            (SELECT place, seq, lane, size, topic, true AS prompt,
+                    max(published_at) OVER (ROWS UNBOUNDED PRECEDING) AS due_at
+             FROM (SELECT ctid AS place, * FROM recado.pending
+                   WHERE due_at = 0 AND seq > _after AND seq <= horizon
+                   ORDER BY seq LIMIT _limit) prompt)
+            UNION ALL
+            (SELECT ctid, seq, lane, size, topic, false, due_at FROM recado.pending
+             WHERE due_at > 0 AND due_at <= began ORDER BY due_at, seq LIMIT _limit)
+            ORDER BY due_at, seq LIMIT _limit
+        ) merged
+    ), taken AS (
+        DELETE FROM recado.pending WHERE ctid = ANY (ARRAY(SELECT place FROM batch))
+    ), takers AS MATERIALIZED (
+        SELECT t.topic, s.id AS subscription, s.serial, min(r.since) AS since
+        FROM (SELECT DISTINCT topic FROM batch) t
+        JOIN recado.routes r ON r.removed_at IS NULL AND recado.matches(t.topic, r.pattern)
+        JOIN recado.subscriptions s ON s.id = r.subscription
+        GROUP BY t.topic, s.id
+    ), copies AS MATERIALIZED (
+        SELECT b.turn, b.seq, b.topic, b.size, t.subscription,
+               CASE WHEN t.serial THEN 0 ELSE b.lane END AS lane
+        FROM batch b LEFT JOIN takers t ON t.topic = b.topic AND t.since <= b.due_at
+    ), kept AS (
+        INSERT INTO recado.untaken (seq, topic)
+        SELECT seq, topic FROM copies WHERE subscription IS NULL
+    ), delivered AS (
+        INSERT INTO recado.inbox (subscription, seq, topic, size, lane, ready_at)
+        SELECT subscription, seq, topic, size, lane,
+               CASE WHEN lane IS NULL THEN _now
+                    WHEN first AND (SELECT false FROM recado.inbox i
+                                    WHERE i.lane = c.lane AND i.subscription = c.subscription
+                                    LIMIT 1) IS NULL THEN _now END
+        FROM (
+            SELECT *, true AS first FROM copies WHERE lane IS NULL AND subscription IS NOT NULL
+            UNION ALL
+            SELECT *, row_number() OVER (PARTITION BY lane, subscription ORDER BY turn) = 1
+            FROM copies WHERE lane IS NOT NULL AND subscription IS NOT NULL
+            ORDER BY turn
+        ) c
+    )
+    SELECT ARRAY(SELECT DISTINCT subscription FROM takers), count(*),
+           coalesce(max(seq) FILTER (WHERE prompt), _after)
+    INTO fed, moved, reached FROM batch;
+END $$;
+
+CREATE FUNCTION recado.claim(
+    _owner bigint, _epoch int, _subscription int, _patterns text[], _limit int, _max_bytes bigint,
+    _after_at float8, _after_id bigint
+) RETURNS TABLE (
+    id bigint, lane bigint, ready_at float8, attempts int, interruptions int, topic text,
+    payload text, message_id text, correlation_id text, causation_id text, source text, key text,
+    version int, published_at float8, headers text
+) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET enable_memoize = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+#variable_conflict use_column
+DECLARE
+    _now float8 := recado.clock();
+    _topics text[] := ARRAY(SELECT recado.as_like(unnest) FROM unnest(_patterns));
+    _rows tid[];
+    _heads bigint[];
+    _lanes bigint[];
+    _bytes bigint;
+BEGIN
+    -- The table's lock before the worker's, as everywhere else.
+    LOCK TABLE recado.inbox IN ROW EXCLUSIVE MODE;
+    PERFORM FROM recado.workers WHERE id = _owner AND epoch <= _epoch FOR KEY SHARE;
+    IF NOT FOUND THEN
+        RAISE 'this worker has lost its lease' USING ERRCODE = 'RC001';
+    END IF;
+
+    SELECT array_agg(place), array_agg(id) FILTER (WHERE lane IS NOT NULL),
+           array_agg(lane) FILTER (WHERE lane IS NOT NULL), max(bytes)
+    INTO _rows, _heads, _lanes, _bytes
+    FROM (
+        SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) AS bytes FROM (
+            SELECT ctid AS place, id, lane, size FROM recado.inbox
+            WHERE subscription = _subscription AND (ready_at, id) > (_after_at, _after_id)
+              AND ready_at <= _now AND owner IS NULL AND topic LIKE ANY (_topics)
+            ORDER BY ready_at, id LIMIT _limit FOR NO KEY UPDATE SKIP LOCKED
+        ) heads
+    ) summed WHERE bytes - size < _max_bytes;
+
+    -- Holding a lane's head reserves what is behind it, so the lanes share the room that is left.
+    IF _lanes IS NOT NULL AND cardinality(_rows) < _limit THEN
+        _rows := _rows || ARRAY(
+            SELECT place FROM unnest(_heads, _lanes) AS head (id, lane), LATERAL (
+                SELECT place, sum(size) OVER so_far AS bytes, bool_and(free) OVER so_far AS unbroken
+                FROM (
+                    SELECT ctid AS place, size,
+                           owner IS NULL AND NOT dead AND topic LIKE ANY (_topics) AS free
+                    FROM recado.inbox
+                    -- Written so that only the lanes' index gives the order.
+                    WHERE lane = ANY (ARRAY[head.lane]) AND subscription = _subscription
+                      AND id > head.id
+                    ORDER BY lane, id LIMIT (_limit - cardinality(_rows) - 1) / cardinality(_lanes) + 1
+                ) behind WINDOW so_far AS (ROWS UNBOUNDED PRECEDING)
+            ) run WHERE unbroken AND bytes <= (_max_bytes - _bytes) / cardinality(_lanes));
+    END IF;
+
+    RETURN QUERY
+    WITH claimed AS (
+        UPDATE recado.inbox SET owner = _owner WHERE ctid = ANY (_rows)
+        RETURNING id, seq, lane, ready_at, attempts, interruptions
+    )
+    SELECT c.id, c.lane, c.ready_at, c.attempts, c.interruptions, m.topic, m.payload, m.id,
+           m.correlation_id, m.causation_id, m.source, m.key, m.version, m.published_at, m.headers
+    FROM claimed c, LATERAL (SELECT * FROM recado.outbox WHERE seq = c.seq OFFSET 0) m;
+END $$;
+
+CREATE FUNCTION recado.remove(_owner bigint, _ids bigint[]) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan
+AS $$
+BEGIN
+    DELETE FROM recado.inbox WHERE id = ANY (_ids) AND owner = _owner;
+END $$;
+
+-- The done mark inside a handler's transaction: '{owner, id, ...}'. It raises rather than reports,
+-- since COMMIT follows in the same trip.
+CREATE FUNCTION recado.mark(_mark text) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan
+AS $$
+DECLARE
+    _numbers bigint[] := _mark;
+    _count int;
+BEGIN
+    DELETE FROM recado.inbox WHERE id = ANY (_numbers[2 : ]) AND owner = _numbers[1];
+    GET DIAGNOSTICS _count = ROW_COUNT;
+    IF _count < cardinality(_numbers) - 1 THEN
+        RAISE 'this worker has lost its lease' USING ERRCODE = 'RC001';
+    END IF;
+END $$;
+
+CREATE FUNCTION recado.advance(_subscription int, _lanes bigint[]) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET enable_memoize = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+DECLARE
+    _now float8 := recado.clock();
+BEGIN
+    UPDATE recado.inbox SET ready_at = _now WHERE ctid = ANY (ARRAY(
+        SELECT first.place FROM unnest(_lanes) AS given (lane), LATERAL (
+            SELECT ctid AS place, ready_at, owner, dead FROM recado.inbox i
+            WHERE i.lane = ANY (ARRAY[given.lane]) AND subscription = _subscription
+            ORDER BY i.lane, id LIMIT 1
+        ) first WHERE first.ready_at IS NULL AND first.owner IS NULL AND NOT first.dead));
+END $$;
+
+INSERT INTO recado.migrations (version, oldest_reader) VALUES (1, 1);

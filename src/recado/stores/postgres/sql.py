@@ -1,0 +1,169 @@
+"""recado's own connections to PostgreSQL.
+
+Each request is one simple query: one trip, no prepared statement and no session state, so it is
+safe through PgBouncer, and a frozen client cannot hold its locks.
+"""
+
+import os
+import re
+import socket
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
+from typing import Any
+
+import psycopg
+from psycopg.adapt import Transformer
+
+from recado.core.database import Database
+from recado.errors import DatabaseUnavailable
+from recado.handles.psycopg import conninfo
+from recado.messaging.store import LeaseLost
+from recado.stores.postgres.transactions import LEASE_LOST, LOCK_SPACE
+from recado.stores.shared.sql import Lock, Sql, Statement
+
+_LOCKS = {
+    "lanes": f"pg_advisory_xact_lock({LOCK_SPACE}, 1)",
+    "lanes, shared": f"pg_advisory_xact_lock_shared({LOCK_SPACE}, 1)",
+    "history": f"pg_advisory_xact_lock({LOCK_SPACE}, 2)",
+}
+# Each statement must see what committed before it, whatever the database's default.
+_ISOLATION = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+_BEGIN = f"""BEGIN; {_ISOLATION}; SET LOCAL statement_timeout = 0;
+    SET LOCAL idle_in_transaction_session_timeout = '10s'"""
+_VOID = 2278  # the type of a function that returns nothing
+_PARAMETER = re.compile(r"(\bIN )?(?<!:):(\w+)")
+
+
+class PostgresSql(Sql):
+    Error = psycopg.Error
+    pooled = False
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._blocking = isinstance(connection, psycopg.Connection)
+        self._cursor = connection.cursor()
+        self._transformer = Transformer(connection)
+        self._socket = socket.socket(fileno=os.dup(connection.fileno()))
+        self._in_transaction = False
+
+    async def atomically(self, *statements: Statement) -> list[Any]:
+        parts = [self._render(*statement) for statement in statements]
+        return await self.script(";".join(parts if self._in_transaction else [_ISOLATION, *parts]))
+
+    async def read(self, sql: str, **parameters: Any) -> list[Any]:
+        return await self.atomically((sql, parameters))
+
+    async def script(self, sql: str) -> list[Any]:
+        cursor, rows = self._cursor, []
+        try:
+            await self._result(cursor.execute(sql))
+        except psycopg.Error as error:
+            if error.sqlstate == LEASE_LOST:
+                raise LeaseLost from None
+            raise
+        while True:
+            result = cursor.pgresult
+            if result.ntuples and result.ftype(0) != _VOID:
+                rows += await self._result(cursor.fetchall())
+            if not cursor.nextset():
+                return rows
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        await self.script(_BEGIN)
+        self._in_transaction = True
+        try:
+            yield
+        except Exception:
+            with suppress(psycopg.Error):
+                await self.script("ROLLBACK")
+            raise
+        else:
+            await self.script("COMMIT")
+        finally:
+            self._in_transaction = False
+
+    def lock(self, name: Lock) -> list[Statement]:
+        return [(f"SELECT {_LOCKS[name]}", {})]
+
+    def stop_claims(self) -> list[Statement]:
+        return [("LOCK TABLE recado.inbox IN SHARE ROW EXCLUSIVE MODE", {})]
+
+    def remove(self, owner: int, ids: Collection[int]) -> Statement:
+        return "SELECT recado.remove(:owner, :ids)", {"owner": owner, "ids": list(ids)}
+
+    def advance(self, subscription: int, lanes: Collection[int]) -> Statement:
+        return "SELECT recado.advance(:id, :lanes)", {"id": subscription, "lanes": list(lanes)}
+
+    def sever(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    async def close(self) -> None:
+        await self._result(self._connection.close())
+        self._socket.close()
+
+    async def _result(self, call: Any) -> Any:
+        return call if self._blocking else await call
+
+    def _render(self, sql: str, parameters: Any) -> str:
+        template, names = _template(sql)
+        return template.format_map({name: self._literal(parameters[name]) for name in names})
+
+    def _literal(self, value: Any) -> str:
+        if isinstance(value, list) and (not value or isinstance(value[0], int)):
+            return f"'{{{','.join(map(str, value))}}}'"
+        if isinstance(value, float):
+            return f"'{value!r}'::float8"
+        if value is None or isinstance(value, int):
+            return "NULL" if value is None else f"({value})"
+        return bytes(self._transformer.as_literal(value)).decode()
+
+
+@lru_cache(maxsize=256)
+def _template(sql: str) -> tuple[str, set[str]]:
+    def placeholder(match: re.Match[str]) -> str:
+        if match[2] == "now":
+            return "(SELECT recado.clock())"  # a subquery, so that an index can use it
+        names.add(match[2])
+        return f"= ANY ({{{match[2]}}})" if match[1] else f"{{{match[2]}}}"
+
+    names: set[str] = set()
+    return _PARAMETER.sub(placeholder, sql), names
+
+
+async def _open(database: Database, name: str, *, blocking: bool) -> Any:
+    url = conninfo(database, application_name=name, client_encoding="UTF8")
+    try:
+        if blocking:
+            return psycopg.connect(url, autocommit=True, prepare_threshold=None)
+        return await psycopg.AsyncConnection.connect(url, autocommit=True, prepare_threshold=None)
+    except psycopg.Error as error:
+        cause = database.redact(str(error)).strip().partition("\n")[0]
+        raise DatabaseUnavailable(f"Cannot connect to {database.location}: {cause}") from None
+
+
+async def connect(database: Database, name: str, *, blocking: bool) -> PostgresSql:
+    connection = await _open(database, name, blocking=blocking)
+    sql = PostgresSql(connection)
+    try:
+        # A pooler makes up the process id that it greets a client with.
+        sql.pooled = await sql.script("SELECT pg_backend_pid()") != [(connection.info.backend_pid,)]
+    except BaseException:
+        await sql.close()
+        raise
+    return sql
+
+
+async def listen(database: Database, name: str, wake: Callable[[], None]) -> None:
+    sql = await connect(database, name, blocking=False)
+    try:
+        if sql.pooled:
+            return  # it would hear nothing, and leave LISTEN on a connection that others share
+        await sql.script("LISTEN recado")
+        wake()
+        async for _ in sql._connection.notifies():
+            wake()
+    finally:
+        await sql.close()

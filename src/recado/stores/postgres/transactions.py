@@ -1,0 +1,72 @@
+"""Handlers' transactions on PostgreSQL."""
+
+from recado.core.database import Database
+from recado.errors import TransactionError
+from recado.messaging.handle import Handle
+from recado.messaging.store import Contention, LeaseLost
+
+LEASE_LOST = "RC001"
+LOCK_SPACE = 1919247201  # "reca": the first half of every advisory lock's key
+
+_AT_BEGIN = {
+    # Well under the second that PostgreSQL takes to notice a deadlock.
+    "back out": "SET LOCAL lock_timeout = '100ms'",
+    "take turns": f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, 3)",
+}
+
+
+def sqlstate(error: BaseException | None) -> str | None:
+    """The server's code for an error, however a driver or an ORM has wrapped it."""
+    while error is not None:
+        if code := getattr(error, "sqlstate", None) or getattr(error, "pgcode", None):
+            return str(code)
+        error = error.__cause__
+    return None
+
+
+class PostgresTransactions:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.pooled = False
+
+    async def open(self, kind: type[Handle], name: str) -> Handle:
+        handle = await kind.open(self._database, pooled=self.pooled)
+        handle.name = name
+        try:
+            await handle.begin()
+            await handle.commit("SELECT set_config('application_name', {}, false)", name)
+        except BaseException:
+            await handle.close()
+            raise
+        return handle
+
+    async def begin(
+        self, handle: Handle, owner: int, ids: list[int], contention: Contention
+    ) -> None:
+        await handle.begin()
+        if contention != "wait":
+            await handle.execute(_AT_BEGIN[contention])
+
+    async def commit(self, handle: Handle, owner: int, ids: list[int], *, chain: bool) -> None:
+        mark = f"{{{owner},{','.join(map(str, ids))}}}"
+        try:
+            await handle.commit("SELECT recado.mark({})", mark, chain=chain)
+        except Exception as error:
+            code = sqlstate(error)
+            if code == LEASE_LOST:
+                raise LeaseLost from None
+            if code == "25P02":
+                raise TransactionError(
+                    "The handler caught a database error, which had already aborted its "
+                    "transaction. Put a savepoint around a statement that may fail."
+                ) from None
+            raise
+
+    async def rollback(self, handle: Handle) -> None:
+        await handle.rollback()
+
+    async def abort(self, handle: Handle) -> None:
+        pass  # the server ends the session
+
+    def contended(self, error: BaseException) -> bool:
+        return sqlstate(error) in ("55P03", "40P01")

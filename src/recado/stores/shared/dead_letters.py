@@ -1,0 +1,150 @@
+"""Dead letters: making them, finding them, and replaying or discarding them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from recado.stores.shared import lanes
+from recado.stores.shared.sql import Sql, Statement
+
+_JOINED = """
+    recado.dead_letters d
+    JOIN recado.subscriptions s ON s.id = d.subscription
+    JOIN recado.outbox m ON m.seq = d.seq"""
+
+_SUMMARY = {
+    "id": "d.id",
+    "service": "s.service",
+    "subscription": "s.name",
+    "topic": "m.topic",
+    "key": "m.key",
+    "message_id": "m.id",
+    "attempts": "d.attempts",
+    "died_at": "d.died_at",
+    "error": "d.error",
+}
+_DETAILS = {
+    "traceback": "d.traceback",
+    "source": "m.source",
+    "version": "m.version",
+    "published_at": "m.published_at",
+    "causation_id": "m.causation_id",
+    "correlation_id": "coalesce(m.correlation_id, m.id)",
+    "headers": "m.headers",
+    "payload": "m.payload",
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Dead letters that match all that is given."""
+
+    ids: Sequence[int | str] | None = None
+    """Dead letters' own numbers, or their messages' ids."""
+    service: str | None = None
+    subscription: str | None = None
+    topic: str | None = None
+    key: str | None = None
+    error: str | None = None
+
+    def where(self) -> tuple[str, dict[str, Any]]:
+        ids = [str(id).strip().lower() for id in self.ids or ()]
+        conditions = {
+            "ids": "(d.id IN :numbers OR m.id IN :ids)",
+            "service": "s.service = :service",
+            "subscription": "s.name = :subscription",
+            "topic": "recado.matches(m.topic, :topic)",
+            "key": "m.key = :key",
+            "error": "replace(lower(d.error), lower(:error), '') <> lower(d.error)",
+        }
+        given = [sql for name, sql in conditions.items() if getattr(self, name) is not None]
+        numbers = [int(id) for id in ids if id.isdecimal() and len(id) < 19]
+        return " AND ".join(given) or "TRUE", {**vars(self), "ids": ids, "numbers": numbers}
+
+
+class DeadLetters:
+    def __init__(self, sql: Sql) -> None:
+        self._sql = sql
+
+    async def find(
+        self, selection: Selection, *, details: bool, limit: int | None
+    ) -> list[dict[str, Any]]:
+        columns = _SUMMARY | _DETAILS if details else _SUMMARY
+        where, values = selection.where()
+        rows = await self._sql.read(
+            f"SELECT {', '.join(columns.values())} FROM {_JOINED} WHERE {where} "
+            f"ORDER BY d.id {'' if limit is None else 'LIMIT :limit'}",
+            **values,
+            limit=limit,
+        )
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    async def replay(self, selection: Selection) -> int:
+        """One that held its key keeps its place. Any other joins the end of its lane."""
+        async with self._sql.transaction():
+            chosen = await self._choose(selection)
+            for subscription, ids in chosen.items():
+                await self._sql.atomically(
+                    lanes.append(
+                        subscription,
+                        """(SELECT id FROM recado.dead_letters WHERE id IN :ids
+                            EXCEPT SELECT id FROM recado.inbox WHERE id IN :ids) skipped
+                           JOIN recado.dead_letters d ON d.id = skipped.id
+                           JOIN recado.outbox m ON m.seq = d.seq""",
+                        order="d.id",
+                        ids=ids,
+                    ),
+                    (
+                        """UPDATE recado.inbox SET dead = FALSE, postponed = FALSE, error = NULL,
+                                  attempts = 0, interruptions = 0, deaths = 0
+                           WHERE id IN :ids""",
+                        {"ids": ids},
+                    ),
+                )
+            return await self._remove(chosen)
+
+    async def discard(self, selection: Selection) -> int:
+        async with self._sql.transaction():
+            chosen = await self._choose(selection)
+            for ids in chosen.values():
+                await self._sql.write("DELETE FROM recado.inbox WHERE id IN :ids", ids=ids)
+            return await self._remove(chosen)
+
+    async def _choose(self, selection: Selection) -> dict[int, list[int]]:
+        where, values = selection.where()
+        chosen: dict[int, list[int]] = {}
+        for subscription, id in await self._sql.atomically(
+            *self._sql.lock("lanes"),
+            (f"SELECT d.subscription, d.id FROM {_JOINED} WHERE {where}", values),
+        ):
+            chosen.setdefault(subscription, []).append(id)
+        return chosen
+
+    async def _remove(self, chosen: dict[int, list[int]]) -> int:
+        ids = [id for ids in chosen.values() for id in ids]
+        await self._sql.atomically(
+            ("DELETE FROM recado.dead_letters WHERE id IN :ids", {"ids": ids}),
+            lanes.advance_all(list(chosen)),
+        )
+        return len(ids)
+
+
+def bury(
+    where: str, values: Mapping[str, Any], error: str, traceback: str, *, spent: int
+) -> list[Statement]:
+    """Make an inbox row a dead letter; these give a `Buried` row. It stays only to hold a lane."""
+    values = {**values, "error": error, "traceback": traceback, "spent": spent}
+    subscription = "FROM recado.subscriptions s WHERE s.id = subscription"
+    statements = [
+        # Taking the row first keeps a take-over from getting between these statements.
+        f"UPDATE recado.inbox SET dead = TRUE, ready_at = NULL WHERE {where}",
+        f"""INSERT INTO recado.dead_letters
+                (id, subscription, seq, attempts, error, traceback, died_at)
+            SELECT id, subscription, seq, attempts + :spent, :error, :traceback, :now
+            FROM recado.inbox WHERE {where}""",
+        f"SELECT id, (SELECT name {subscription}), topic, :error FROM recado.inbox WHERE {where}",
+        f"""DELETE FROM recado.inbox
+            WHERE {where} AND (lane IS NULL OR NOT (SELECT holds {subscription}))""",
+        f"UPDATE recado.inbox SET owner = NULL WHERE {where}",
+    ]
+    return [(statement, values) for statement in statements]

@@ -1,0 +1,86 @@
+"""The parts of the inbox that are not hot enough to need each database's own SQL."""
+
+from abc import ABC, abstractmethod
+
+from recado.messaging.records import Buried, Claim, Claimed, Failure, Settlement
+from recado.stores.shared import lanes
+from recado.stores.shared.dead_letters import bury
+from recado.stores.shared.sql import Sql, Statement
+
+RELAY_BATCH = 2_000
+
+_OWNED = "id = :id AND owner = :owner"
+
+
+class Inbox(ABC):
+    def __init__(self, sql: Sql) -> None:
+        self._sql = sql
+
+    @abstractmethod
+    async def relay(self) -> tuple[list[int], bool]: ...
+
+    @abstractmethod
+    async def claim(self, claim: Claim) -> list[Claimed]: ...
+
+    async def survey(self, service: str) -> list[tuple[int, float]]:
+        rows = await self._sql.read(
+            """SELECT id, (SELECT ready_at FROM recado.inbox
+                           WHERE subscription = s.id AND ready_at <= :now AND owner IS NULL
+                           ORDER BY ready_at LIMIT 1)
+               FROM recado.subscriptions s WHERE service = :service""",
+            service=service,
+        )
+        return [row for row in rows if row[1] is not None]
+
+    async def settle(self, settlement: Settlement) -> list[Buried]:
+        sql, owner = self._sql, settlement.owner
+        statements = sql.lock("lanes, shared") if settlement.lanes else []
+        if settlement.finished:
+            statements.append(sql.remove(owner, settlement.finished))
+        if settlement.returned:
+            statements.append(
+                (
+                    "UPDATE recado.inbox SET owner = NULL WHERE id IN :ids AND owner = :owner",
+                    {"ids": settlement.returned, "owner": owner},
+                )
+            )
+        for failure in settlement.failures:
+            statements += _record(failure, owner)
+        if settlement.lanes:
+            statements.append(sql.advance(settlement.subscription, settlement.lanes))
+        return [Buried(*row) for row in await sql.atomically(*statements)]
+
+    async def unfinished(self, subscriptions: list[int]) -> list[tuple[int, str]] | None:
+        if await self._sql.read("SELECT 1 FROM recado.pending WHERE due_at <= :now LIMIT 1"):
+            return None
+        # Pending again, in the same snapshot: a handler may just have finished and published.
+        rows = await self._sql.read(
+            f"""SELECT subscription, topic FROM recado.inbox
+                WHERE subscription IN :subscriptions AND (
+                    owner IS NOT NULL
+                    OR ready_at IS NOT NULL AND (NOT postponed OR ready_at <= :now))
+                UNION SELECT subscription, topic FROM recado.inbox
+                WHERE id IN ({lanes.FIRST_ROWS}) AND ready_at IS NULL AND NOT dead
+                UNION SELECT NULL, NULL FROM recado.pending WHERE due_at <= :now""",
+            subscriptions=subscriptions,
+        )
+        return None if (None, None) in rows else rows
+
+
+def _record(failure: Failure, owner: int) -> list[Statement]:
+    row = {"id": failure.id, "owner": owner}
+    if failure.fate == "dead":
+        return bury(_OWNED, row, failure.error, failure.traceback, spent=1)
+    if failure.fate == "outage":
+        # These come by the lane, and only a lane's head may be given a time.
+        change = "ready_at = CASE WHEN ready_at IS NOT NULL THEN :now + :wait END"
+    else:
+        change = """ready_at = :now + :wait, attempts = attempts + :spent,
+                    postponed = :postponed, error = :error"""
+    values = {
+        "wait": failure.wait,
+        "spent": int(failure.fate == "retry"),
+        "postponed": failure.fate == "postponed",
+        "error": failure.error,
+    }
+    return [(f"UPDATE recado.inbox SET owner = NULL, {change} WHERE {_OWNED}", row | values)]

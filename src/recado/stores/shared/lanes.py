@@ -1,0 +1,29 @@
+"""Statements about lanes: one key's rows in one subscription's inbox, in order of id.
+
+Only a lane's first row may have a `ready_at`, so a claim never has to search for whose turn it is.
+"""
+
+from recado.stores.shared.sql import Statement
+
+FIRST_ROWS = """
+    SELECT min(id) FROM recado.inbox
+    WHERE lane IS NOT NULL AND subscription IN :subscriptions GROUP BY subscription, lane"""
+
+
+def advance_all(subscriptions: list[int]) -> Statement:
+    """Make every lane's first row ready. It reads the whole inbox, and needs the lanes' lock."""
+    sql = f"""
+        UPDATE recado.inbox SET ready_at = :now
+        WHERE id IN ({FIRST_ROWS}) AND ready_at IS NULL AND owner IS NULL AND NOT dead"""
+    return sql, {"subscriptions": subscriptions}
+
+
+def append(subscription: int, messages: str, order: str, **parameters: object) -> Statement:
+    """Add the outbox rows `m` that a FROM clause gives to the inbox. `advance_all` must follow."""
+    sql = f"""
+        INSERT INTO recado.inbox (subscription, seq, topic, size, lane, ready_at)
+        SELECT s.id, m.seq, m.topic, m.size, CASE WHEN s.serial THEN 0 ELSE m.lane END,
+               CASE WHEN m.lane IS NULL AND NOT s.serial THEN :now END
+        FROM {messages} JOIN recado.subscriptions s ON s.id = :subscription
+        ORDER BY {order}"""
+    return sql, {**parameters, "subscription": subscription}

@@ -1,0 +1,145 @@
+"""Workers, and handing on the messages of those that leave or die."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import msgspec
+
+from recado.messaging.records import Buried
+from recado.stores.shared import lanes
+from recado.stores.shared.dead_letters import bury
+from recado.stores.shared.sql import Sql, Statement
+
+_DEATHS_ALLOWED = 3
+_POISON = f"The worker died {_DEATHS_ALLOWED} times while this message ran alone in its process."
+
+
+@dataclass
+class WorkerRow:
+    id: int
+    service: str
+    name: str
+    serves: list[int]
+    started_at: float
+    expires_in: float
+
+
+class Leases(ABC):
+    def __init__(self, sql: Sql) -> None:
+        self._sql = sql
+
+    @abstractmethod
+    async def renew(self, owner: int) -> bool: ...
+
+    @abstractmethod
+    async def end_sessions(self, names: list[str]) -> None: ...
+
+    @abstractmethod
+    async def _started(self, owner: int) -> None:
+        """Called in the transaction that adds a worker."""
+
+    @abstractmethod
+    async def _silence(self, worker: WorkerRow) -> bool:
+        """Get a lapsed worker out of the way. False if it is too soon for that."""
+
+    @abstractmethod
+    def _ended(self, owner: int) -> None: ...
+
+    def _expiry(self, owner: int, lease: float, recorded: float) -> float:
+        return recorded
+
+    async def workers(self) -> list[WorkerRow]:
+        rows = await self._sql.read(
+            """SELECT id, service, name, serves, started_at, lease, expires_at, :now
+               FROM recado.workers ORDER BY id"""
+        )
+        return [
+            WorkerRow(
+                *(id, service, name, msgspec.json.decode(serves), started_at),
+                expires_in=self._expiry(id, lease, expires_at) - now,
+            )
+            for id, service, name, serves, started_at, lease, expires_at, now in rows
+        ]
+
+    async def acquire(self, service: str, name: str, serves: list[int], seconds: float) -> int:
+        async with self._sql.transaction():
+            [(owner,)] = await self._sql.write(
+                """INSERT INTO recado.workers (service, name, serves, lease, started_at, expires_at)
+                   VALUES (:service, :name, :serves, :lease, :now, :now + :lease) RETURNING id""",
+                service=service,
+                name=name,
+                serves=msgspec.json.encode(serves).decode(),
+                lease=seconds,
+            )
+            await self._started(owner)
+        return int(owner)
+
+    async def release(self, owner: int) -> None:
+        await self._remove(owner, died=False)
+
+    async def take_over(self, service: str, own: int) -> list[Buried]:
+        buried = []
+        for worker in await self.workers():
+            lapsed = worker.service == service and worker.id != own and worker.expires_in < 0
+            if lapsed and await self._silence(worker):
+                buried += await self._remove(worker.id, died=True)
+        return buried
+
+    async def isolate(self, owner: int, message: int | None) -> None:
+        await self._sql.write(
+            "UPDATE recado.workers SET alone = :message WHERE id = :owner",
+            message=message,
+            owner=owner,
+        )
+
+    async def reconcile(self, owner: int, epoch: int, subscription: int, held: list[int]) -> None:
+        values = {"owner": owner, "epoch": epoch, "subscription": subscription, "held": held}
+        await self._sql.atomically(
+            *self._sql.stop_claims(),
+            (
+                "UPDATE recado.workers SET epoch = :epoch WHERE id = :owner AND epoch < :epoch",
+                values,
+            ),
+            (
+                """UPDATE recado.inbox SET owner = NULL
+                   WHERE owner = :owner AND subscription = :subscription AND NOT (id IN :held)""",
+                values,
+            ),
+        )
+
+    async def _remove(self, owner: int, *, died: bool) -> list[Buried]:
+        sql = self._sql
+        async with sql.transaction():
+            if died and not any(w.id == owner and w.expires_in < 0 for w in await self.workers()):
+                return []
+            # Deleting waits for a claim in flight, and makes any later one fail.
+            removed = await sql.atomically(
+                *sql.lock("lanes, shared"),
+                (
+                    "DELETE FROM recado.workers WHERE id = :id RETURNING serves, alone",
+                    {"id": owner},
+                ),
+            )
+            if not removed:
+                return []
+            serves, alone = removed[0]
+            values = {"owner": owner, "alone": alone, "deaths": _DEATHS_ALLOWED}
+            statements: list[Statement] = []
+            if died and alone is not None:
+                its = "id = :alone AND owner = :owner"
+                statements.append(
+                    (f"UPDATE recado.inbox SET deaths = deaths + 1 WHERE {its}", values)
+                )
+                statements += bury(f"{its} AND deaths >= :deaths", values, _POISON, "", spent=0)
+            buried = await sql.atomically(
+                *statements,
+                (
+                    """UPDATE recado.inbox SET owner = NULL, interruptions = interruptions + :count
+                       WHERE owner = :owner""",
+                    {"owner": owner, "count": int(died and alone is None)},
+                ),
+                # It may have committed a done mark, and not lived to advance that lane.
+                lanes.advance_all(msgspec.json.decode(serves)),
+            )
+        self._ended(owner)
+        return [Buried(*row) for row in buried]

@@ -1,0 +1,47 @@
+"""The counts behind `recado status`."""
+
+from typing import Any
+
+from recado.stores.shared.sql import Sql
+
+
+class Reports:
+    def __init__(self, sql: Sql) -> None:
+        self._sql = sql
+
+    async def routes(self) -> list[tuple[int, str, str, str]]:
+        """Subscription id, service, name and pattern."""
+        return await self._sql.read(
+            """SELECT s.id, s.service, s.name, r.pattern
+               FROM recado.subscriptions s JOIN recado.routes r ON r.subscription = s.id
+               WHERE r.removed_at IS NULL ORDER BY s.service, s.name, r.pattern"""
+        )
+
+    async def counts(self) -> list[tuple[str, Any, Any, int, float]]:
+        """State, subscription id or topic, count and the oldest's age, all from one snapshot."""
+        return await self._sql.read(
+            """SELECT state, subscription, counted.topic, total,
+                      :now - coalesce(m.due_at, m.published_at)
+               FROM (
+                   SELECT CASE WHEN i.owner IS NOT NULL THEN 'running'
+                               WHEN i.id > blocked.id THEN 'held'
+                               WHEN i.error IS NOT NULL THEN 'retrying'
+                               ELSE 'waiting' END AS state,
+                          i.subscription, NULL AS topic, count(*) AS total, min(i.seq) AS seq
+                   FROM recado.inbox i LEFT JOIN (
+                       SELECT subscription, lane, min(id) AS id FROM recado.inbox
+                       WHERE dead GROUP BY subscription, lane
+                   ) blocked ON blocked.subscription = i.subscription AND blocked.lane = i.lane
+                   WHERE NOT i.dead GROUP BY 1, 2
+                   UNION ALL
+                   SELECT 'dead', subscription, NULL, count(*), min(seq)
+                   FROM recado.dead_letters GROUP BY subscription
+                   UNION ALL
+                   SELECT CASE WHEN due_at <= :now THEN 'pending' ELSE 'delayed' END,
+                          NULL, topic, count(*), min(seq)
+                   FROM recado.pending GROUP BY 1, 3
+                   UNION ALL
+                   SELECT 'untaken', NULL, topic, count(*), min(seq)
+                   FROM recado.untaken GROUP BY topic
+               ) counted JOIN recado.outbox m ON m.seq = counted.seq"""
+        )

@@ -1,0 +1,59 @@
+"""Removing messages that are old, and that every subscription has finished."""
+
+from recado.stores.shared.sql import Sql
+
+_STRETCH = 10_000
+
+
+class Retention:
+    def __init__(self, sql: Sql) -> None:
+        self._sql = sql
+
+    async def expire(self, retention: float, after: int) -> int | None:
+        # Services that share the database share its messages, so the longest retention wins.
+        [(now, longest)] = await self._sql.read(
+            "SELECT :now, max(retention) FROM recado.subscriptions"
+        )
+        values = {"after": after, "cutoff": now - max(retention, longest or 0)}
+        first = await self._sql.read(
+            """SELECT published_at < :cutoff FROM recado.outbox
+               WHERE seq > :after ORDER BY seq LIMIT 1""",
+            **values,
+        )
+        if not first or not first[0][0]:
+            return None
+        [(last, old, candidates)] = await self._sql.read(
+            f"""SELECT max(seq), count(*),
+                       count(*) FILTER (WHERE coalesce(due_at, published_at) < :cutoff)
+                FROM (SELECT seq, published_at, due_at FROM recado.outbox
+                      WHERE seq > :after ORDER BY seq LIMIT {_STRETCH}) stretch
+                WHERE published_at < :cutoff""",
+            **values,
+        )
+        if candidates:
+            stretch = "seq > :after AND seq <= :last"
+            await self._sql.atomically(
+                *self._sql.lock("history"),
+                (
+                    f"""DELETE FROM recado.outbox WHERE {stretch} AND seq IN (
+                            SELECT seq FROM recado.outbox
+                            WHERE {stretch} AND coalesce(due_at, published_at) < :cutoff
+                            EXCEPT SELECT seq FROM recado.untaken WHERE {stretch}
+                            EXCEPT SELECT seq FROM recado.pending WHERE {stretch}
+                            EXCEPT SELECT seq FROM recado.inbox WHERE {stretch}
+                            EXCEPT SELECT seq FROM recado.dead_letters WHERE {stretch})""",
+                    values | {"last": last},
+                ),
+            )
+        return last if old == _STRETCH else None
+
+    async def abandon(self, pattern: str) -> int:
+        """Let messages that nobody has taken expire like any other."""
+        async with self._sql.transaction():
+            matching = "FROM recado.untaken WHERE recado.matches(topic, :pattern)"
+            [(count,)] = await self._sql.atomically(
+                *self._sql.lock("lanes"),
+                (f"SELECT count(*) {matching}", {"pattern": pattern}),
+                (f"DELETE {matching}", {"pattern": pattern}),
+            )
+        return int(count)

@@ -1,0 +1,32 @@
+"""One connection, with each of the store's narrow interfaces on it."""
+
+from dataclasses import dataclass
+
+from recado.messaging.store import Inbox
+from recado.stores.shared.dead_letters import DeadLetters
+from recado.stores.shared.leases import Leases
+from recado.stores.shared.reports import Reports
+from recado.stores.shared.retention import Retention
+from recado.stores.shared.schema import Schema
+from recado.stores.shared.sql import Sql
+from recado.stores.shared.subscriptions import Subscriptions
+
+
+@dataclass
+class Session:
+    sql: Sql
+    schema: Schema
+    leases: Leases
+    inbox: Inbox
+
+    def __post_init__(self) -> None:
+        self.subscriptions = Subscriptions(self.sql)
+        self.retention = Retention(self.sql)
+        self.dead_letters = DeadLetters(self.sql)
+        self.reports = Reports(self.sql)
+
+    def sever(self) -> None:
+        self.sql.sever()
+
+    async def close(self) -> None:
+        await self.sql.close()

@@ -1,0 +1,57 @@
+"""SQLite: one file, one machine, one writer at a time."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from recado.core.database import Database
+
+if TYPE_CHECKING:
+    from recado.stores.shared.session import Session
+    from recado.stores.sqlite.transactions import SqliteTransactions
+
+_COLUMNS = [
+    *("lane", "version", "size", "id", "source", "topic", "key"),
+    *("causation_id", "correlation_id", "headers", "payload"),
+]
+_NOW = "round((julianday('now') - 2440587.5) * 86400, 3)"
+# It must begin with INSERT, or the sqlite3 module opens no transaction for it.
+_INSERTION = f"""INSERT INTO recado_outbox (published_at, due_at, {", ".join(_COLUMNS)})
+    SELECT {_NOW}, {_NOW} + json_extract(m.value, '$.delay'),
+           {", ".join(f"json_extract(m.value, '$.{column}')" for column in _COLUMNS)}
+    FROM json_each({{}}) m"""
+
+
+class SqliteStore:
+    blocking = True
+    writers: int | None = 1
+    poll_interval = 0.05
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    @cached_property
+    def transactions(self) -> "SqliteTransactions":
+        from recado.stores.sqlite.transactions import SqliteTransactions
+
+        return SqliteTransactions(self.database)
+
+    def insertion(self) -> str:
+        return _INSERTION
+
+    def lacks_schema(self, error: BaseException) -> bool:
+        return "no such table: recado_" in str(error)
+
+    async def connect(self, name: str, *, blocking: bool, create: bool = False) -> "Session":
+        from recado.stores.shared.session import Session
+        from recado.stores.sqlite.inbox import SqliteInbox
+        from recado.stores.sqlite.leases import SqliteLeases
+        from recado.stores.sqlite.schema import SqliteSchema
+        from recado.stores.sqlite.sql import SqliteSql
+
+        path = self.database.location
+        sql = SqliteSql(path, self.transactions.courtesy, create=create)
+        return Session(sql, SqliteSchema(sql), SqliteLeases(sql, path), SqliteInbox(sql))
+
+    async def listen(self, at: Database, name: str, wake: Callable[[], None]) -> None:
+        pass  # SQLite has no hints to give

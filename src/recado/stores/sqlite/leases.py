@@ -1,0 +1,44 @@
+"""Leases on SQLite: the time of an empty file beside the database.
+
+Renewing a row would need the write lock, which a handler may hold for longer than any lease.
+"""
+
+import os
+from pathlib import Path
+
+from recado.stores.shared.leases import Leases, WorkerRow
+from recado.stores.shared.sql import Sql
+
+
+class SqliteLeases(Leases):
+    def __init__(self, sql: Sql, path: str) -> None:
+        super().__init__(sql)
+        self._path = os.path.realpath(path)
+
+    async def renew(self, owner: int) -> bool:
+        try:
+            os.utime(self._file(owner))
+        except FileNotFoundError:
+            return False
+        return True
+
+    async def end_sessions(self, names: list[str]) -> None:
+        pass  # there is no server: see SqliteTransactions.abort
+
+    async def _started(self, owner: int) -> None:
+        self._file(owner).touch()
+
+    async def _silence(self, worker: WorkerRow) -> bool:
+        return True
+
+    def _ended(self, owner: int) -> None:
+        self._file(owner).unlink(missing_ok=True)
+
+    def _expiry(self, owner: int, lease: float, recorded: float) -> float:
+        try:
+            return self._file(owner).stat().st_mtime + lease
+        except FileNotFoundError:
+            return 0.0
+
+    def _file(self, owner: int) -> Path:
+        return Path(f"{self._path}-lease-{owner}")

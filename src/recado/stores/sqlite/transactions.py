@@ -1,0 +1,86 @@
+"""Handlers' transactions on SQLite. The done mark comes first, and takes the write lock."""
+
+import asyncio
+import sqlite3
+import time
+from contextlib import suppress
+from typing import Any
+
+from recado.core.database import Database
+from recado.messaging.handle import Handle, rolled_back
+from recado.messaging.store import Contention, LeaseLost
+from recado.stores.sqlite.locking import Courtesy, is_busy
+
+_SAVEPOINT = "recado_delivery"
+
+
+class SqliteTransactions:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.courtesy = Courtesy()
+        self._began_at = 0.0
+
+    async def open(self, kind: type[Handle], name: str) -> Handle:
+        handle = await kind.open(self._database, pooled=False)
+        if self._database.engine is None:  # an application's engine has its own say
+            await _on_driver(handle, "execute", "PRAGMA foreign_keys = ON")
+        return handle
+
+    async def begin(
+        self, handle: Handle, owner: int, ids: list[int], contention: Contention
+    ) -> None:
+        mark = (
+            f"DELETE FROM recado_inbox WHERE owner = {owner} AND id IN ({','.join(map(str, ids))})"
+        )
+        self._began_at = time.monotonic()
+        while True:
+            try:
+                await handle.begin()
+                marked = await handle.execute(mark)
+                pause = self.courtesy.owed()
+            except Exception as error:
+                if not is_busy(error):
+                    raise
+                pause = 0.001
+            if not pause:
+                break
+            await handle.rollback()
+            if handle.blocking:
+                time.sleep(pause)
+            else:
+                await asyncio.sleep(pause)
+        if marked < len(ids):
+            raise LeaseLost
+        # It vanishes if anything rolls the transaction back, as ON CONFLICT ROLLBACK does.
+        await handle.execute(f"SAVEPOINT {_SAVEPOINT}")
+
+    async def commit(self, handle: Handle, owner: int, ids: list[int], *, chain: bool) -> None:
+        try:
+            await handle.commit(f"RELEASE {_SAVEPOINT}")
+        except Exception as error:
+            if f"no such savepoint: {_SAVEPOINT}" in str(error):
+                raise rolled_back() from None
+            raise
+        self.courtesy.used(time.monotonic() - self._began_at)
+
+    async def rollback(self, handle: Handle) -> None:
+        await handle.rollback()
+        self.courtesy.used(time.monotonic() - self._began_at)
+
+    async def abort(self, handle: Handle) -> None:
+        # Closing a connection that a thread is using would crash the process.
+        for call in (["interrupt"], ["execute", "PRAGMA query_only = ON"], ["rollback"]):
+            with suppress(sqlite3.Error, ValueError, AttributeError):  # its holder has closed it
+                if handle.blocking:
+                    await asyncio.to_thread(getattr(handle.driver, call[0]), *call[1:])
+                else:
+                    await _on_driver(handle, *call)
+
+    def contended(self, error: BaseException) -> bool:
+        return False
+
+
+async def _on_driver(handle: Handle, method: str, *arguments: Any) -> None:
+    result = getattr(handle.driver, method)(*arguments)
+    if not handle.blocking:
+        await result
