@@ -1,0 +1,29 @@
+"""The `recado` command."""
+
+import sys
+
+import typer
+
+from recado.cli import dead, manage, run, status
+from recado.cli.demo import demo
+from recado.cli.output import complain
+from recado.errors import RecadoError
+
+app = typer.Typer(
+    help="Messages between services that take effect exactly once.",
+    no_args_is_help=True,
+    add_completion=False,
+    # Its tracebacks can show local variables, and those hold passwords.
+    pretty_exceptions_enable=False,
+)
+for command in (demo, run.run, manage.migrate, status.status, manage.unsubscribe, manage.abandon):
+    app.command()(command)
+app.add_typer(dead.app, name="dead")
+
+
+def main() -> None:
+    try:
+        app(prog_name="recado")
+    except RecadoError as error:
+        complain(str(error))
+        sys.exit(1)

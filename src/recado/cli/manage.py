@@ -1,0 +1,64 @@
+"""`recado migrate`, `unsubscribe` and `abandon`."""
+
+from typing import Annotated
+
+import typer
+
+from recado.cli.output import AsJson, counted, print_json, say
+from recado.cli.targets import Target, operator_for
+from recado.errors import ConfigurationError
+
+
+def migrate(
+    target: Target,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the script; do not connect.")] = False,
+    start: Annotated[
+        int | None, typer.Option("--from", help="With --sql: the version in place. 0 is none.")
+    ] = None,
+    end: Annotated[
+        int | None, typer.Option("--to", help="With --sql: the version to reach.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Create or upgrade recado's tables."""
+    operator = operator_for(target)
+    if sql:
+        print(operator.migration_script(start or 0, end), end="")
+        return
+    if start is not None or end is not None:
+        raise ConfigurationError("--from and --to go with --sql.")
+    applied = operator.migrate()
+    if as_json:
+        print_json({"applied": applied})
+    else:
+        say(f"Migrated to version {applied[-1]}." if applied else "Already up to date.")
+
+
+def unsubscribe(
+    target: Target,
+    name: Annotated[str, typer.Argument(help="The subscription.", show_default=False)],
+    service: Annotated[
+        str | None, typer.Option(help="Its service, if several use the name.")
+    ] = None,
+    topic: Annotated[str | None, typer.Option(help="Remove only this topic or pattern.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove a subscription whose code is gone, with its backlog and its dead letters."""
+    dropped = operator_for(target).unsubscribe(name, service=service, topic=topic)
+    if as_json:
+        print_json({"dropped": dropped})
+    else:
+        say(f"Unsubscribed {name}, and dropped {counted(dropped, 'unfinished message')}.")
+
+
+def abandon(
+    target: Target,
+    topic: Annotated[str, typer.Argument(help="A topic or a pattern.", show_default=False)],
+    as_json: AsJson = False,
+) -> None:
+    """Let messages that no subscription has taken expire with the retention."""
+    count = operator_for(target).abandon(topic)
+    if as_json:
+        print_json({"abandoned": count})
+    else:
+        say(f"{counted(count, 'message')} will expire with the retention.")

@@ -1,0 +1,91 @@
+"""`recado run`."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from recado.cli.output import complain
+from recado.cli.supervisor import CANNOT_START, PARENT_PIPE, supervise
+from recado.cli.targets import import_bus
+from recado.errors import RecadoError
+from recado.messaging.running import Running
+
+
+def run(
+    target: Annotated[str, typer.Argument(help="The bus, as module:name.", show_default=False)],
+    drain: Annotated[
+        bool,
+        typer.Option("--drain", help="Exit once all is done, dead, held, delayed or postponed."),
+    ] = False,
+    processes: Annotated[int, typer.Option(min=1, help="Worker processes to keep running.")] = 1,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SUBSCRIPTION", help="Serve only this one. It can be repeated."),
+    ] = None,
+    grace: Annotated[
+        float, typer.Option(min=0, help="Seconds that running handlers get after SIGTERM.")
+    ] = 30.0,
+) -> None:
+    """Relay and handle messages until SIGTERM or Ctrl-C."""
+    running = import_bus(target).running(only=only, grace=grace)
+    # After the import, so that the application's own logging set-up wins.
+    if not logging.getLogger("recado").hasHandlers():
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s")
+        logging.getLogger("recado").setLevel(logging.INFO)
+    if processes > 1:
+        command = [sys.executable, "-m", "recado", "run", target, f"--grace={grace}"]
+        command += [f"--only={name}" for name in only or ()] + (["--drain"] if drain else [])
+        raise typer.Exit(asyncio.run(supervise(command, processes, grace)))
+
+    loop = (
+        import_module("uvloop").new_event_loop()
+        if find_spec("uvloop")
+        else asyncio.new_event_loop()
+    )
+    asyncio.set_event_loop(loop)
+    # Not asyncio.run(), which would wait for ever on a handler that ignores cancellation.
+    raise typer.Exit(loop.run_until_complete(_serve(running, drain)))
+
+
+async def _serve(running: Running, drain: bool) -> int:
+    loop = asyncio.get_running_loop()
+    asked_to_stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, asked_to_stop.set)
+    if pipe := os.environ.pop(PARENT_PIPE, None):
+        # It closes when the supervisor dies, however it dies.
+        def orphaned() -> None:
+            loop.remove_reader(int(pipe))
+            asked_to_stop.set()
+
+        loop.add_reader(int(pipe), orphaned)
+
+    stop = asyncio.ensure_future(asked_to_stop.wait())
+    starting = asyncio.ensure_future(running.__aenter__())
+    await asyncio.wait([starting, stop], return_when=asyncio.FIRST_COMPLETED)
+    if not starting.done():
+        starting.cancel()
+        await asyncio.wait([starting], timeout=1)
+        return int(drain)
+    if error := starting.exception():
+        stop.cancel()
+        if not (pipe and isinstance(error, RecadoError)):
+            raise error
+        complain(str(error))
+        return CANNOT_START
+
+    worker = running._worker
+    work = asyncio.ensure_future(worker.drained() if drain else worker.failure())
+    await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
+    succeeded = work.exception() is None if work.done() else not drain
+    work.cancel()
+    stop.cancel()
+    await running.__aexit__()
+    return 0 if succeeded else 1

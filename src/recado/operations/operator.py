@@ -1,0 +1,111 @@
+"""`Operator`: each of the command line's actions, as a method."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypedDict, TypeVar, Unpack, cast
+
+import msgspec
+
+from recado.core.coroutines import drive
+from recado.core.database import locate
+from recado.errors import DatabaseUnavailable
+from recado.messaging.bus import Bus
+from recado.messaging.store import store_for
+from recado.messaging.topics import check_topic
+from recado.operations.status import gather_status, timestamp
+from recado.stores.postgres import schema as postgres_schema
+from recado.stores.shared.dead_letters import Selection
+from recado.stores.shared.schema import between
+from recado.stores.shared.session import Session
+from recado.stores.sqlite import schema as sqlite_schema
+
+T = TypeVar("T")
+
+
+class Filters(TypedDict, total=False):
+    ids: Sequence[int | str] | None
+    service: str | None
+    subscription: str | None
+    topic: str | None
+    key: str | None
+    error: str | None
+
+
+class Operator:
+    """Works on a database URL or a `Bus`. With a bus, it changes only that service's things.
+
+    Each call blocks, on a connection of its own.
+    """
+
+    def __init__(self, target: Bus | str) -> None:
+        self._service = target.service if isinstance(target, Bus) else None
+        self._store = target._store if isinstance(target, Bus) else store_for(locate(target))
+
+    def migrate(self) -> list[int]:
+        """Returns the versions that were missing."""
+        return self._run(lambda session: session.schema.migrate(), migrating=True)
+
+    def migration_script(self, start: int = 0, end: int | None = None) -> str:
+        """The SQL that takes the schema from one version to another. It does not connect."""
+        dialect = self._store.database.dialect
+        script = sqlite_schema.script if dialect == "sqlite" else postgres_schema.script
+        return "\n".join(
+            f"-- recado's tables, version {migration.version}\n{script(migration)}"
+            for migration in between(dialect, start, end)
+        )
+
+    def status(self) -> dict[str, Any]:
+        return self._run(gather_status)
+
+    def dead_letters(
+        self, *, details: bool = False, limit: int | None = None, **filters: Unpack[Filters]
+    ) -> list[dict[str, Any]]:
+        """Oldest first. `details` adds the payload, the headers and the traceback."""
+        selection = self._select(filters)
+        letters = self._run(lambda s: s.dead_letters.find(selection, details=details, limit=limit))
+        for letter in letters:
+            letter["died_at"] = timestamp(letter["died_at"])
+            if details:
+                letter["published_at"] = timestamp(letter["published_at"])
+                letter["headers"] = msgspec.json.decode(letter["headers"] or "{}")
+                letter["payload"] = msgspec.json.decode(letter["payload"])
+        return letters
+
+    def replay(self, **filters: Unpack[Filters]) -> int:
+        """Deliver dead letters again, with fresh attempts. Returns how many."""
+        return self._run(lambda session: session.dead_letters.replay(self._select(filters)))
+
+    def discard(self, **filters: Unpack[Filters]) -> int:
+        """Give dead letters up for good, and let their keys go on. Returns how many."""
+        return self._run(lambda session: session.dead_letters.discard(self._select(filters)))
+
+    def unsubscribe(
+        self, name: str, *, service: str | None = None, topic: str | None = None
+    ) -> int:
+        """Remove a subscription or one of its topics. Returns how many messages it had left."""
+        return self._run(lambda s: s.subscriptions.remove(service or self._service, name, topic))
+
+    def abandon(self, topic: str) -> int:
+        """Let the messages that nobody has taken on a topic or pattern expire. Returns how many."""
+        return self._run(lambda s: s.retention.abandon(check_topic(topic, pattern=True)))
+
+    def _select(self, filters: Filters) -> Selection:
+        filters = filters.copy()
+        filters["service"] = filters.get("service") or self._service
+        if topic := filters.get("topic"):
+            check_topic(topic, pattern=True)
+        return Selection(**filters)
+
+    def _run(
+        self, action: Callable[[Session], Coroutine[Any, Any, T]], *, migrating: bool = False
+    ) -> T:
+        connecting = self._store.connect("recado operator", blocking=True, create=migrating)
+        session = cast(Session, drive(connecting))
+        try:
+            if not migrating:
+                drive(session.schema.check())
+            return drive(action(session))
+        except session.sql.Error as error:
+            cause = self._store.database.redact(str(error)).partition("\n")[0]
+            raise DatabaseUnavailable(f"The database refused: {cause}") from error
+        finally:
+            drive(session.close())
