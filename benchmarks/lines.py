@@ -1,0 +1,108 @@
+"""Every line of the report: what is measured, against what, and its target."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from .trial import Trial
+
+
+@dataclass(frozen=True)
+class Line:
+    """A target applies to the ratio if there is a baseline, and otherwise to the figure itself."""
+
+    name: str
+    trial: Trial
+    baseline: Trial | None = None
+    against: str = ""  # what to call a baseline that is recado too
+    figure: str = "rate"
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def scaled(self, scale: float) -> Self:
+        baseline = self.baseline and self.baseline.scaled(scale)
+        return replace(self, trial=self.trial.scaled(scale), baseline=baseline)
+
+    def without_peer(self) -> Self:
+        if self.baseline is None or self.baseline.side == "recado":
+            return self
+        return replace(self, baseline=None, at_least=None, at_most=None)
+
+
+# Long enough that connecting is a small part of each run, and short enough to run them all.
+NO_DB = Trial("no_db", 80_000)
+INSERT = Trial("insert", 16_000, concurrency=16)
+BATCH = Trial("batch", 80_000, concurrency=4)
+SESSION = Trial("session", 3_000, concurrency=4)
+DJANGO = Trial("django", 3_000, concurrency=4)
+LATENCY = Trial(count=30, kind="latency", pause=0.1)
+LATENCY_10MS = replace(LATENCY, count=100, pause=0.01)
+PUBLISH = Trial(count=10_000, kind="publish", concurrency=16)
+SLOW = Trial("slow", 8_000, concurrency=200, count_connections=True)
+HOT_ROWS = Trial("hot_rows", 20_000, concurrency=4)
+IDLE = Trial(kind="idle", pause=3.0)
+
+
+def pgqueuer(trial: Trial) -> Trial:
+    return replace(trial, side="pgqueuer")
+
+
+def procrastinate(trial: Trial) -> Trial:
+    return replace(trial, side="procrastinate")
+
+
+def tenfold(trial: Trial) -> Trial:
+    return replace(trial, count=10 * trial.count)
+
+
+def sqlite(trial: Trial, **changes) -> Trial:
+    return replace(trial, store="sqlite", **changes)
+
+
+def shapes(name: str, plain: Trial) -> list[Line]:
+    harder = {
+        "own-key": replace(plain, keys="own"),
+        "tenfold": tenfold(plain),
+        "held": replace(plain, held=100_000),
+        "delayed": replace(plain, delayed=1_000_000),
+        "old-snapshot": replace(plain, old_snapshot=True),
+    }
+    alone = replace(plain, count=plain.count // 2, concurrency=1)
+    hot_key = replace(alone, keys="hot", concurrency=plain.concurrency)
+    return [
+        *(Line(f"{name}.{n}", t, plain, "plain case", at_least=0.5) for n, t in harder.items()),
+        Line(f"{name}.hot-key", hot_key, alone, "concurrency=1", at_least=0.5),
+    ]
+
+
+LINES = [
+    Line("no-db", NO_DB, pgqueuer(NO_DB), at_least=4),
+    Line("insert", INSERT, pgqueuer(INSERT), at_least=1.5),
+    Line("batch", BATCH, pgqueuer(INSERT), at_least=10),
+    Line("session", SESSION, procrastinate(SESSION), at_least=2),
+    Line("django", DJANGO, procrastinate(DJANGO), at_least=2),
+    Line("latency", LATENCY, pgqueuer(LATENCY), figure="latency", at_most=1),
+    Line("latency.10ms-apart", LATENCY_10MS, pgqueuer(LATENCY_10MS), figure="latency"),
+    Line("publish", PUBLISH, replace(PUBLISH, side="plain"), at_least=0.8),
+    *shapes("no-db", NO_DB),
+    *shapes("insert", INSERT),
+    Line("slow", SLOW, at_least=1_800),
+    Line("slow.connections", SLOW, figure="connections", at_most=5),
+    # Batches that lock the same rows cannot beat one at a time, but they must not collapse.
+    Line("hot-rows", HOT_ROWS, replace(HOT_ROWS, concurrency=1), "concurrency=1", at_least=0.5),
+    Line("memory.backlog", tenfold(NO_DB), figure="memory", at_most=150),
+    Line("memory.large", Trial(count=400, size=2**20 - 1024), figure="memory", at_most=150),
+    Line("idle", IDLE, figure="cpu", at_most=2),
+    Line("idle.200-subscriptions", replace(IDLE, subscriptions=200), figure="cpu", at_most=2),
+    Line("sqlite.no-db", sqlite(NO_DB)),
+    Line("sqlite.insert", sqlite(Trial("sqlite_insert", 3_000))),
+    Line("sqlite.batch", sqlite(BATCH, work="sqlite_batch")),
+    Line("sqlite.session", sqlite(SESSION, count=2_000)),
+    Line("sqlite.publish", sqlite(PUBLISH, count=3_000, concurrency=1)),
+    Line("sqlite.latency", sqlite(LATENCY), figure="latency"),
+    Line("handle.psycopg", Trial("psycopg_sync", 3_000, concurrency=4)),
+    Line("handle.psycopg-async", Trial("psycopg_async", 3_000, concurrency=16)),
+    Line("handle.async-session", Trial("async_session", 2_000)),
+    Line("handle.connection", Trial("connection", 3_000, concurrency=4)),
+    Line("handle.transaction", Trial("transaction", 5_000, concurrency=16)),
+    Line("handle.sync-no-db", Trial("sync_no_db", 20_000)),
+]

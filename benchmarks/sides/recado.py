@@ -1,0 +1,90 @@
+"""recado, through its public API, with its defaults except for concurrency."""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from contextlib import asynccontextmanager, closing
+from dataclasses import replace
+from datetime import timedelta
+
+import recado
+
+from .. import handlers
+from ..events import Event, make_chunks
+from . import connect_asyncpg, sqlite_path
+
+QUEUE = "recado.inbox"
+PUBLISHED = "recado.outbox"
+
+recado.event("bench.happened", key="key")(Event)
+
+
+def _bus(database) -> recado.Bus:
+    return recado.Bus(database, service="bench")
+
+
+async def install(url):
+    await asyncio.to_thread(_bus(url).migrate)
+
+
+@asynccontextmanager
+async def publisher(url):
+    bus = _bus(url)
+
+    async def to_sqlite(events):
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            bus.publish(db, *events)
+            return time.monotonic()
+
+    async def to_postgres(events, delay=None):
+        async with db.transaction():
+            await bus.apublish(db, *events, delay=delay)
+            return time.monotonic()
+
+    if path := sqlite_path(url):
+        with closing(sqlite3.connect(path)) as db:
+            yield to_sqlite
+    else:
+        async with connect_asyncpg(url) as db:
+            yield to_postgres
+
+
+async def prepare(trial, url, seen):
+    if trial.work == "django":
+        from ..models.django import configure
+
+        bus = _bus(configure(url))
+    else:
+        bus = _bus(url)
+    handler = getattr(handlers, trial.work)(seen)
+    bus.subscribe("bench", concurrency=trial.concurrency)(handler)
+    for n in range(1, trial.subscriptions):
+        bus.subscribe(f"quiet-{n}", topics=f"quiet.topic{n}")(_never_called)
+    await bus.adrain()  # registers the subscriptions, and imports whatever is imported late
+    return bus.running()
+
+
+async def _never_called(message: recado.Message) -> None:
+    raise AssertionError(message.topic)
+
+
+async def leave_waiting(trial, url):
+    """Leave the trial's held and delayed messages in the subscription that it will measure."""
+    bus = _bus(url)
+
+    @bus.subscribe("bench")
+    async def refuse(event: Event) -> None:
+        raise recado.PermanentError("on purpose, to hold up its key")
+
+    await bus.adrain()
+    held = replace(trial, count=trial.held and trial.held + 1, keys="hot")
+    delayed = replace(trial, count=trial.delayed)
+    async with publisher(url) as publish:
+        for waiting, delay in ((held, None), (delayed, timedelta(days=1))):
+            for chunk in make_chunks(waiting):
+                await publish(chunk, delay)
+    logging.disable(logging.ERROR)  # this dead letter is no news
+    await bus.adrain()
+    logging.disable(logging.NOTSET)

@@ -1,0 +1,32 @@
+"""What one measurement is made of."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One workload on one library. Lines that name equal trials share their measurements."""
+
+    work: str = "no_db"  # a name in `handlers`; a peer does the same in its own way
+    count: int = 1
+    side: Literal["recado", "pgqueuer", "procrastinate", "plain"] = "recado"
+    kind: Literal["backlog", "latency", "idle", "publish"] = "backlog"
+    store: Literal["postgres", "sqlite"] = "postgres"
+    concurrency: int = 8  # recado's handlers, or the connections that publish
+    size: int = 200  # bytes in a message
+    keys: Literal["none", "own", "hot"] = "none"
+    held: int = 0  # messages that wait behind a dead letter throughout
+    delayed: int = 0  # messages that are not due until tomorrow
+    old_snapshot: bool = False  # a REPEATABLE READ transaction stays open throughout
+    count_connections: bool = False  # not always, since counting takes CPU from the worker
+    subscriptions: int = 1
+    pause: float = 0.0  # seconds of quiet before each message, in a latency or idle trial
+
+    def scaled(self, scale: float) -> Self:
+        sizes = {"count": self.count, "held": self.held, "delayed": self.delayed}
+        return replace(self, **{name: n and max(1, round(n * scale)) for name, n in sizes.items()})
+
+
+class TrialFailed(Exception):
+    """The trial gave no figure worth reporting: work was lost, doubled or never finished."""
