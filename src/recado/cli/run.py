@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated
@@ -16,6 +17,8 @@ from recado.cli.supervisor import CANNOT_START, PARENT_PIPE, supervise
 from recado.cli.targets import import_bus
 from recado.errors import RecadoError
 from recado.messaging.running import Running
+
+_EXIT_LIMIT = 4.5
 
 
 def run(
@@ -51,14 +54,29 @@ def run(
     )
     asyncio.set_event_loop(loop)
     # Not asyncio.run(), which would wait for ever on a handler that ignores cancellation.
-    raise typer.Exit(loop.run_until_complete(_serve(running, drain)))
+    status = loop.run_until_complete(_serve(running, drain, grace))
+    _exit_at_the_latest(_EXIT_LIMIT, status)
+    raise typer.Exit(status)
 
 
-async def _serve(running: Running, drain: bool) -> int:
+def _exit_at_the_latest(seconds: float, status: int) -> None:
+    """A handler may block the loop, or leave behind a thread that Python would wait for."""
+    timer = threading.Timer(seconds, os._exit, [status])
+    timer.daemon = True
+    timer.start()
+
+
+async def _serve(running: Running, drain: bool, grace: float) -> int:
     loop = asyncio.get_running_loop()
     asked_to_stop = asyncio.Event()
+
+    def on_signal(*_: object) -> None:
+        loop.call_soon_threadsafe(asked_to_stop.set)
+        _exit_at_the_latest(grace + _EXIT_LIMIT, 1)
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, asked_to_stop.set)
+        loop.add_signal_handler(number, on_signal)  # wakes the loop, whichever thread is signalled
+        signal.signal(number, on_signal)  # runs even while a handler blocks the loop
     if pipe := os.environ.pop(PARENT_PIPE, None):
         # It closes when the supervisor dies, however it dies.
         def orphaned() -> None:

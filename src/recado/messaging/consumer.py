@@ -296,7 +296,7 @@ class Consumer:
             if self.worker.outages.last_at >= job.started_at:
                 for failure in job.failures:
                     if failure.fate in ("retry", "dead"):
-                        failure.fate, failure.wait = "outage", 0.0
+                        failure.fate, failure.wait = "outage", self.worker.outages.pause()
 
     def _measure(self, jobs: list[Job]) -> None:
         if handled := sum([job.next for job in jobs]):

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from recado.core.encoding import EncodingError
-from recado.errors import PermanentError, TransactionError
+from recado.errors import PermanentError, Timeout, TransactionError
 from recado.messaging.handle import SUPPORTED, Handle
 from recado.messaging.job import Job
 from recado.messaging.message import Message
@@ -86,6 +86,9 @@ class Delivery:
         finally:
             self._over = True
 
+    def timeout(self) -> Timeout:
+        return Timeout(f"{self.handler.name} ran past its time limit of {self.route.timeout:g} s.")
+
     async def begin_block(self, annotation: Any) -> Any:
         """Enter `message.transaction(annotation)`."""
         if self._over or self.committed or self._handle is not None:
@@ -147,6 +150,8 @@ class Delivery:
     async def _commit(self, *, chain: bool) -> None:
         assert self._handle is not None
         self._check_still_wanted()
+        if monotonic() > self.deadline:  # a handler that blocks the loop cannot be stopped sooner
+            raise self.timeout()
         await self._slot.transactions.commit(
             self._handle, self._job.owner, self._ids(), chain=chain
         )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from recado.core.coroutines import drive, in_context
 from recado.core.threads import CallThread
-from recado.errors import RetryLater, Timeout
+from recado.errors import RetryLater
 from recado.messaging.borrowing import Borrowed
 from recado.messaging.delivery import Delivery
 from recado.messaging.job import Job
@@ -71,9 +71,7 @@ class Slot:
         if len(delivery.rows) > 1 and not delivery.committed:
             job.size, job.stuck = 1, True
         else:
-            limit = delivery.route.timeout
-            error = Timeout(f"{delivery.handler.name} ran past its time limit of {limit:g} s.")
-            self._conclude(job, delivery, error)
+            self._conclude(job, delivery, delivery.timeout())
         self.consumer.resume(job)
         return True
 

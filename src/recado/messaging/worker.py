@@ -12,6 +12,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from recado.core.coroutines import drive
 from recado.errors import ConfigurationError, DatabaseUnavailable, RecadoError
 from recado.messaging import housekeeping
 from recado.messaging.channel import Channel
@@ -72,6 +73,7 @@ class Worker:
     async def start(self) -> None:
         try:
             await self._register()
+            await self._try_handles()
             await self._acquire_lease()
         except BaseException as error:
             await self._close()
@@ -188,6 +190,18 @@ class Worker:
         for subscription, identity in zip(declared, identities, strict=True):
             if subscription in self._served:
                 self.consumers[identity.id] = Consumer(self, subscription, identity)
+
+    async def _try_handles(self) -> None:
+        """A driver that is missing or misconfigured must fail now, not look like an outage."""
+        kinds = {r.handler.handle: s.name for s in self._served for r in s.routes.values()}
+        for kind, subscription in kinds.items():
+            if kind is not None:
+                permit = await self.pool.acquire(subscription, kind)
+                opening = self.store.transactions.open(kind, self.session_name())
+                permit.handle = await (
+                    asyncio.to_thread(drive, opening) if kind.blocking else opening
+                )
+                self.pool.release(permit)
 
     async def _acquire_lease(self) -> None:
         asked_at, serves = monotonic(), list(self.consumers)

@@ -88,7 +88,11 @@ class PostgresSql(Sql):
         return [(f"SELECT {_LOCKS[name]}", {})]
 
     def stop_claims(self) -> list[Statement]:
-        return [("LOCK TABLE recado.inbox IN SHARE ROW EXCLUSIVE MODE", {})]
+        # Every worker queues behind this lock, so it must not wait long for a frozen one.
+        return [
+            ("SET LOCAL lock_timeout = '5s'", {}),
+            ("LOCK TABLE recado.inbox IN SHARE ROW EXCLUSIVE MODE", {}),
+        ]
 
     def remove(self, owner: int, ids: Collection[int]) -> Statement:
         return "SELECT recado.remove(:owner, :ids)", {"owner": owner, "ids": list(ids)}

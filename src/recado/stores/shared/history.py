@@ -115,7 +115,7 @@ class History:
                       EXCEPT SELECT seq FROM recado.pending"""
         # What is waiting untouched is queued again with them, so that each key's order holds.
         waiting = """FROM recado.inbox WHERE subscription = :id AND id <= :last AND lane IS NOT NULL
-                     AND owner IS NULL AND error IS NULL AND interruptions = 0 AND NOT dead"""
+                     AND owner IS NULL AND error IS NULL AND NOT dead"""
         # A running maximum, so that a clock set back cannot reorder what was not delayed.
         messages = f"""(
             SELECT seq, topic, size, lane,

@@ -75,8 +75,9 @@ def _record(failure: Failure, owner: int) -> list[Statement]:
         # These come by the lane, and only a lane's head may be given a time.
         change = "ready_at = CASE WHEN ready_at IS NOT NULL THEN :now + :wait END"
     else:
-        change = """ready_at = :now + :wait, attempts = attempts + :spent,
-                    postponed = :postponed, error = :error"""
+        # The worker has lived through it, so it need no longer run alone.
+        change = """ready_at = :now + :wait, attempts = attempts + :spent, postponed = :postponed,
+                    error = :error, interruptions = 0, deaths = 0"""
     values = {
         "wait": failure.wait,
         "spent": int(failure.fate == "retry"),

@@ -95,7 +95,6 @@ class Leases(ABC):
     async def reconcile(self, owner: int, epoch: int, subscription: int, held: list[int]) -> None:
         values = {"owner": owner, "epoch": epoch, "subscription": subscription, "held": held}
         await self._sql.atomically(
-            *self._sql.stop_claims(),
             (
                 "UPDATE recado.workers SET epoch = :epoch WHERE id = :owner AND epoch < :epoch",
                 values,

@@ -92,7 +92,9 @@ CREATE TABLE recado.workers (
     started_at float8 NOT NULL,
     expires_at float8 NOT NULL,
     epoch int NOT NULL DEFAULT 0,
-    alone bigint
+    alone bigint,
+    -- As part of a key, a change of epoch waits for the claims in flight.
+    UNIQUE (id, epoch)
 );
 
 CREATE FUNCTION recado.clock() RETURNS float8 LANGUAGE sql
