@@ -8,6 +8,8 @@ import msgspec
 
 from recado.core.fidelity import first_difference
 
+_FLOAT_HOLDERS = ("FloatType", "AnyType", "CustomType")
+
 
 class EncodingError(ValueError):
     """A value cannot be written as JSON, or JSON does not fit a type. It names the field."""
@@ -19,6 +21,7 @@ class Codec:
     def __init__(self, cls: type) -> None:
         self._write: Callable[[Any], bytes]
         self._read: Callable[[str | bytes], Any]
+        self._may_hold_floats = True
         if _is_model(cls):
             from recado.core.pydantic_models import ModelCodec
 
@@ -27,6 +30,8 @@ class Codec:
         else:
             self._write = msgspec.json.Encoder(enc_hook=_write_nested_model).encode
             self._read = msgspec.json.Decoder(cls, dec_hook=_read_nested_model).decode
+            outline = repr(msgspec.inspect.type_info(cls))
+            self._may_hold_floats = any(kind in outline for kind in _FLOAT_HOLDERS)
 
     def encode(self, value: Any) -> bytes:
         try:
@@ -34,7 +39,7 @@ class Codec:
             echo = self._read(payload)
             # Encoders turn NaN into null, and a class's own __eq__ may not look at that field.
             difference = None
-            if b"null" in payload or echo != value:
+            if echo != value or (self._may_hold_floats and b"null" in payload):
                 difference = first_difference(value, echo)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             hint = " (JSON has no NaN or infinity)" if "null" in str(error) else ""

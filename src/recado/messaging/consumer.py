@@ -70,7 +70,7 @@ class Consumer:
         self._signalled = False
         self._more = True
         self._after = (0.0, 0)
-        self._unsure = self._settling = False
+        self._unsure = self._settling = self._relay_first = False
         self._seconds_each = math.inf
         self._bytes_each = 1
         self._settled_at = self._taking_turns_until = 0.0
@@ -112,6 +112,11 @@ class Consumer:
         self._after = min(self._after, (ready_at, 0))
         self._more = True
         self._wake.set()
+
+    def expect(self) -> None:
+        """Something has been published, probably for this subscription."""
+        self._relay_first = True
+        self.notice()
 
     def rest(self, slot: Slot) -> None:
         self._resting.append(slot)
@@ -212,9 +217,13 @@ class Consumer:
 
         async def request(session: Session) -> list[Claimed]:
             claim.epoch = worker.lease.epoch
-            return await session.inbox.claim(claim)
+            if not relay_first:
+                return await session.inbox.claim(claim)
+            fed, rows = await session.inbox.relay_and_claim(claim)
+            worker.relay.announce(fed, but=self)
+            return rows
 
-        self._more = False
+        relay_first, self._relay_first, self._more = self._relay_first, False, False
         try:
             rows = await worker.control.run(request)
         except LeaseLost:

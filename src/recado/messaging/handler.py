@@ -32,7 +32,6 @@ class Handler:
         self.db_annotation: Any = None
         self._dialect = dialect
         self._lists: set[bool] = set()
-        self._positional: list[Role] = []
 
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             self._refuse("is a generator, so calling it would run nothing. Remove the yield.")
@@ -44,8 +43,6 @@ class Handler:
                     f"`{parameter.name}`. Keep one; for several event types, write `A | B`."
                 )
             self.parameters[role] = parameter.name
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                self._positional.append(role)
         self._check_subject(patterns)
         self.patterns = list(self.events or patterns)
         self.batch = True in self._lists
@@ -157,17 +154,27 @@ class Handler:
             )
 
     def _caller(self) -> Callable[[Any, Any, Any], Any]:
+        """A call with (event, message, db), short for the usual signatures since it is hot."""
         function, bus = self.function, self.bus
-        positional = self._positional
-        named = [(name, role) for role, name in self.parameters.items() if role not in positional]
-        first = next(iter(inspect.signature(function).parameters.values()))
-        if named == [(first.name, "event")] and first.kind is first.POSITIONAL_OR_KEYWORD:
+        roles = list(self.parameters)
+        in_order = (
+            list(self.parameters.values())
+            == [
+                parameter.name
+                for parameter in inspect.signature(function).parameters.values()
+                if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+            ][: len(roles)]
+        )
+        if in_order and roles == ["event"]:
             return lambda event, message, db: function(event)
+        if in_order and roles == ["event", "db"]:
+            return lambda event, message, db: function(event, db)
 
         def call(event: Any, message: Any, db: Any) -> Any:
             values = {"event": event, "message": message, "db": db, "bus": bus}
-            keywords = {name: values[role] for name, role in named}
-            return function(*map(values.get, positional), **keywords)
+            if in_order:
+                return function(*map(values.get, roles))
+            return function(**{name: values[role] for role, name in self.parameters.items()})
 
         return call
 

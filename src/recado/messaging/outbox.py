@@ -145,8 +145,5 @@ def _not_an_event(value: object) -> str:
 
 def _new_id() -> str:
     """A UUIDv7. Its random part comes from the kernel, so forked processes share no state."""
-    clock = f"{time.time_ns() // 1_000_000:012x}"
-    noise = os.urandom(10)
-    digits = noise.hex()
-    variant = "89ab"[noise[9] & 3]
-    return f"{clock[:8]}-{clock[8:]}-7{digits[:3]}-{variant}{digits[3:6]}-{digits[6:18]}"
+    digits = ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(9)).hex()
+    return f"{digits[:8]}-{digits[8:12]}-7{digits[12:15]}-8{digits[15:18]}-{digits[18:]}"

@@ -27,7 +27,7 @@ class Claimed(msgspec.Struct, gc=False):
     headers: str | None
 
 
-@dataclass(slots=True)
+@dataclass
 class Claim:
     """A request for a subscription's ready messages."""
 

@@ -36,12 +36,27 @@ class Relay:
         self._outages = outages
         self._poll_interval = poll_interval
         self._hint = asyncio.Event()
+        self._last_fed: Consumer | None = None
         self._stirred_at = self._surveyed_at = self._survey_not_before = 0.0
 
     def stir(self) -> None:
         """There may be work now, or soon."""
         self._stirred_at = monotonic()
         self._hint.set()
+
+    def hinted(self) -> None:
+        """A publisher has committed. An idle consumer that relays for itself saves a trip."""
+        if self._last_fed is None or self._last_fed.in_hand:
+            self.stir()
+        else:
+            self._last_fed.expect()
+            asyncio.get_running_loop().call_later(_ALERT_INTERVAL, self.stir)
+
+    def announce(self, fed: list[int], but: "Consumer | None" = None) -> None:
+        for consumer in filter(None, map(self._consumers.get, fed)):
+            self._last_fed = consumer
+            if consumer is not but:
+                consumer.notice()
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -60,9 +75,7 @@ class Relay:
         """Whether more is waiting."""
         fed, more = await self._channel.run(lambda session: session.inbox.relay())
         self._outages.succeeded()
-        for subscription in fed:
-            if consumer := self._consumers.get(subscription):
-                consumer.notice()
+        self.announce(fed)
         now = monotonic()
         if fed:
             self._stirred_at = now

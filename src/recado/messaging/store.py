@@ -69,6 +69,9 @@ class Inbox(Protocol):
     async def claim(self, claim: Claim) -> list[Claimed]:
         """Own ready heads and, as room allows, the messages next in their lanes."""
 
+    async def relay_and_claim(self, claim: Claim) -> tuple[list[int], list[Claimed]]:
+        """One step of `relay` and then `claim`, in as few trips as it can."""
+
     async def settle(self, settlement: Settlement) -> list[Buried]: ...
 
     async def unfinished(self, subscriptions: list[int]) -> list[tuple[int, str]] | None:

@@ -224,7 +224,7 @@ class Worker:
         name = self.session_name()
         while True:
             try:
-                return await self.store.listen(self._bus._listen_at, name, self.relay.stir)
+                return await self.store.listen(self._bus._listen_at, name, self.relay.hinted)
             except Exception as error:
                 self.outages.mention(error)
                 await asyncio.sleep(self.outages.pause())

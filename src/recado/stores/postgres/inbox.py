@@ -2,10 +2,14 @@
 
 from itertools import starmap
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from recado.messaging.records import Claim, Claimed
 from recado.stores.shared.inbox import RELAY_BATCH, Inbox
-from recado.stores.shared.sql import Sql
+from recado.stores.shared.sql import Statement
+
+if TYPE_CHECKING:
+    from recado.stores.postgres.sql import PostgresSql
 
 _START_OVER_EVERY = 60.0  # in case a fail-over, unseen behind a pooler, has set the sequence back
 
@@ -20,7 +24,9 @@ class PostgresInbox(Inbox):
     over all the deleted rows that a long transaction keeps vacuum from removing.
     """
 
-    def __init__(self, sql: Sql) -> None:
+    _sql: "PostgresSql"
+
+    def __init__(self, sql: "PostgresSql") -> None:
         super().__init__(sql)
         self._sweep: tuple[int, int, float] | None = None
         self._floor = self._floor_after_sweep = 0
@@ -28,39 +34,49 @@ class PostgresInbox(Inbox):
         self._started_over_at = monotonic()
 
     async def relay(self) -> tuple[list[int], bool]:
+        [outcome] = await self._sql.atomically(self._next_step())
+        return self._stepped(*outcome)
+
+    async def claim(self, claim: Claim) -> list[Claimed]:
+        return list(starmap(Claimed, await self._sql.atomically(_claiming(claim))))
+
+    async def relay_and_claim(self, claim: Claim) -> tuple[list[int], list[Claimed]]:
+        self._sweep = None
+        outcome, *rows = await self._sql.back_to_back(self._next_step(), _claiming(claim))
+        return self._stepped(*outcome)[0], list(starmap(Claimed, rows))
+
+    def _next_step(self) -> Statement:
         if self._sweep is None and monotonic() - self._started_over_at > _START_OVER_EVERY:
             self._floor = self._floor_after_sweep = 0
             self._candidate, self._started_over_at = None, monotonic()
         after, horizon, began = self._sweep or (self._floor, None, None)
-        [(fed, moved, reached, horizon, began, oldest_running, own)] = await self._sql.read(
-            "SELECT * FROM recado.relay(:after, :horizon, :began, :limit)",
-            after=after,
-            horizon=horizon,
-            began=began,
-            limit=RELAY_BATCH,
-        )
-        if self._sweep is None:
+        values = {"after": after, "horizon": horizon, "began": began, "limit": RELAY_BATCH}
+        return "SELECT * FROM recado.relay(:after, :horizon, :began, :limit)", values
+
+    def _stepped(
+        self,
+        fed: list[int],
+        moved: int,
+        reached: int,
+        horizon: int,
+        began: float,
+        oldest_running: int,
+        own_transaction: int | None,
+    ) -> tuple[list[int], bool]:
+        first_step = self._sweep is None
+        if first_step:
+            # A horizon can be the floor once every transaction older than its sweep's has ended.
             if self._candidate is not None and oldest_running > self._candidate[1]:
                 self._floor_after_sweep, self._candidate = self._candidate[0], None
-            if self._candidate is None and own is not None:
-                self._candidate = horizon, own
-        swept_far = self._sweep is not None
+            if self._candidate is None and own_transaction is not None:
+                self._candidate = horizon, own_transaction
         self._sweep = (reached, horizon, began) if moved == RELAY_BATCH else None
         if self._sweep is None:
             self._floor = max(self._floor, self._floor_after_sweep)
-        return fed, swept_far or self._sweep is not None
+        return fed, self._sweep is not None or not first_step
 
-    async def claim(self, claim: Claim) -> list[Claimed]:
-        rows = await self._sql.read(
-            """SELECT * FROM recado.claim(
-                   :owner, :epoch, :subscription, :patterns, :limit, :max_bytes, :at, :id)""",
-            owner=claim.owner,
-            epoch=claim.epoch,
-            subscription=claim.subscription,
-            patterns=claim.patterns,
-            limit=claim.limit,
-            max_bytes=claim.max_bytes,
-            at=claim.after[0],
-            id=claim.after[1],
-        )
-        return list(starmap(Claimed, rows))
+
+def _claiming(claim: Claim) -> Statement:
+    sql = """SELECT * FROM recado.claim(
+                 :owner, :epoch, :subscription, :patterns, :limit, :max_bytes, :at, :id)"""
+    return sql, {**vars(claim), "at": claim.after[0], "id": claim.after[1]}

@@ -54,6 +54,13 @@ class PostgresSql(Sql):
     async def read(self, sql: str, **parameters: Any) -> list[Any]:
         return await self.atomically((sql, parameters))
 
+    async def back_to_back(self, first: Statement, second: Statement) -> list[Any]:
+        """Two transactions in one trip, with one flush. A crash before it may undo the first."""
+        return await self.script(
+            f"""BEGIN; {_ISOLATION}; SET LOCAL synchronous_commit = off; {self._render(*first)};
+                COMMIT; {_ISOLATION}; {self._render(*second)}"""
+        )
+
     async def script(self, sql: str) -> list[Any]:
         cursor, rows = self._cursor, []
         try:

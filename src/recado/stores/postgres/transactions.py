@@ -50,7 +50,7 @@ class PostgresTransactions:
     async def commit(self, handle: Handle, owner: int, ids: list[int], *, chain: bool) -> None:
         mark = f"{{{owner},{','.join(map(str, ids))}}}"
         try:
-            await handle.commit("SELECT recado.mark({})", mark, chain=chain)
+            await handle.commit("CALL recado.mark({})", mark, chain=chain)
         except Exception as error:
             code = sqlstate(error)
             if code == LEASE_LOST:

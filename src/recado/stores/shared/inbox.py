@@ -22,6 +22,10 @@ class Inbox(ABC):
     @abstractmethod
     async def claim(self, claim: Claim) -> list[Claimed]: ...
 
+    async def relay_and_claim(self, claim: Claim) -> tuple[list[int], list[Claimed]]:
+        fed, _ = await self.relay()
+        return fed, await self.claim(claim)
+
     async def survey(self, service: str) -> list[tuple[int, float]]:
         rows = await self._sql.read(
             """SELECT id, (SELECT ready_at FROM recado.inbox

@@ -282,7 +282,7 @@ END $$;
 
 -- The done mark inside a handler's transaction: '{owner, id, ...}'. It raises rather than reports,
 -- since COMMIT follows in the same trip.
-CREATE FUNCTION recado.mark(_mark text) RETURNS void LANGUAGE plpgsql
+CREATE PROCEDURE recado.mark(_mark text) LANGUAGE plpgsql
 SET enable_seqscan = off SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
