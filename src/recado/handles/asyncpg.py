@@ -33,13 +33,23 @@ def connect_arguments(database: Database, *, pooled: bool) -> dict[str, Any]:
     return arguments
 
 
+def _guarded(method: Any) -> Any:
+    def guarded(self: "_Connection", query: str, *args: Any, **options: Any) -> Any:
+        if not args:  # COMMIT takes none
+            self.guard.inspect(query)
+        return method(self, query, *args, **options)
+
+    return guarded
+
+
 class _Connection(asyncpg.Connection):
     guard: Guard
 
-    def execute(self, query: str, *args: Any, **options: Any) -> Any:
-        if not args:  # COMMIT takes none
-            self.guard.inspect(query)
-        return super().execute(query, *args, **options)
+    execute = _guarded(asyncpg.Connection.execute)
+    fetch = _guarded(asyncpg.Connection.fetch)
+    fetchrow = _guarded(asyncpg.Connection.fetchrow)
+    fetchval = _guarded(asyncpg.Connection.fetchval)
+    prepare = _guarded(asyncpg.Connection.prepare)
 
 
 class AsyncpgHandle(Handle):

@@ -57,6 +57,11 @@ class _Connection(Connection):
             self.guard.inspect(statement.text)
         return super().execute(statement, *args, **options)
 
+    def scalar(self, statement: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(statement, TextClause):
+            self.guard.inspect(statement.text)
+        return super().scalar(statement, *args, **options)
+
     def exec_driver_sql(self, statement: str, *args: Any, **options: Any) -> Any:
         self.guard.inspect(statement)
         return super().exec_driver_sql(statement, *args, **options)
@@ -79,7 +84,7 @@ class SqlAlchemyHandle(Handle):
         self._connection.detach()
         if _autocommits(self._connection):
             level = "SERIALIZABLE" if engine.dialect.name == "sqlite" else "READ COMMITTED"
-            self._connection.execution_options(isolation_level=level)
+            engine.dialect.set_isolation_level(self._connection.connection.dbapi_connection, level)
         self._transaction: RootTransaction | None = None
         self._session: Session | None = None
 

@@ -1,6 +1,8 @@
 """The connection that one slot has borrowed from the pool, used from the loop or from a thread."""
 
 import asyncio
+import threading
+from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -20,6 +22,8 @@ class Borrowed:
         self._subscription = subscription
         self.permit: Permit | None = None
         self.revoked = False
+        self._handover = threading.Lock()
+        self._aborted: Future[None] | None = None
 
     def overdue(self) -> bool:
         permit = self.permit
@@ -71,16 +75,28 @@ class Borrowed:
 
     def revoke(self) -> None:
         """Take the connection from a handler that is still running, and end its session."""
-        self.revoked = True
-        if permit := self.permit:
-            self._worker.pool.revoke(permit)
-            if handle := permit.handle:
-                self._worker.sessions_to_end.append(handle.name)
-                self._worker.spawn(self._worker.store.transactions.abort(handle))
+        worker = self._worker
+        with self._handover:
+            permit = None if self.revoked else self.permit
+            self.revoked = True
+            if permit is not None:
+                worker.pool.revoke(permit)
+            if permit is not None and permit.handle is not None:
+                worker.sessions_to_end.append(permit.handle.name)
+                aborted = self._aborted = Future()
+                aborting = worker.spawn(worker.store.transactions.abort(permit.handle))
+                aborting.add_done_callback(lambda _: aborted.set_result(None))
 
     async def _close(self) -> None:
         assert self.permit is not None
-        handle, self.permit.handle = self.permit.handle, None
-        if handle is not None:
-            with suppress(Exception):
-                await handle.close()
+        with self._handover:
+            handle, self.permit.handle = self.permit.handle, None
+        if handle is None:
+            return
+        # Closing a SQLite connection while another thread is aborting it crashes the process.
+        if self._aborted is not None and handle.blocking:
+            self._aborted.result()
+        elif self._aborted is not None:
+            await asyncio.shield(asyncio.wrap_future(self._aborted))
+        with suppress(Exception):
+            await handle.close()

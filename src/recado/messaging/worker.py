@@ -56,6 +56,7 @@ class Worker:
         self.paused = self.stopping = False
         self.crashed: asyncio.Future[BaseException] = self.loop.create_future()
         self._sessions = itertools.count(1)
+        self._services: list[asyncio.Task[Any]] = []
         self._tasks: set[asyncio.Task[Any]] = set()
 
         # Its own connections: for the lease, wake-ups, claims and, given room, the relay.
@@ -82,14 +83,14 @@ class Worker:
             cause = self.store.database.redact(str(error))
             raise DatabaseUnavailable(f"The worker could not start: {cause}") from error
         for consumer in self.consumers.values():
-            self.spawn(consumer.run())
+            self._serve(consumer.run())
             consumer.notice()
-        self.spawn(self.relay.run())
-        self.spawn(self.quarantine.run())
-        self.spawn(self._listen())
-        self.spawn(self._watch())
-        self.spawn(housekeeping.take_over_the_dead(self, self._relaying))
-        self.spawn(housekeeping.expire_old_messages(self._relaying, self._bus._retention))
+        self._serve(self.relay.run())
+        self._serve(self.quarantine.run())
+        self._serve(self._listen())
+        self._serve(self._watch())
+        self._serve(housekeeping.take_over_the_dead(self, self._relaying))
+        self._serve(housekeeping.expire_old_messages(self._relaying, self._bus._retention))
         names = ", ".join(s.name for s in self._served) or "no subscription"
         log.info("%s is running: %s.", self.service, names)
 
@@ -103,7 +104,7 @@ class Worker:
                 async with asyncio.timeout(grace):
                     await self.until(lambda: not any(consumer.busy for consumer in consumers))
             # If the database is away, the lease will run out and hand them back instead.
-            leaving = self.spawn(self._leave())
+            leaving = self._serve(self._leave())
             await asyncio.wait([leaving], timeout=_LEAVING_LIMIT)
         finally:
             await self._close()
@@ -137,7 +138,14 @@ class Worker:
             await asyncio.sleep(pause)
             pause = min(0.01, pause * 1.5)
 
+    def _serve(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start a task that is cancelled when the worker stops."""
+        task = self.spawn(coroutine)
+        self._services.append(task)
+        return task
+
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start a task that the worker gives a moment to end when it stops."""
         task = self.loop.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._ended)
@@ -169,7 +177,7 @@ class Worker:
             self.lease.owner, self.lease.valid_until = 0, 0.0
             for consumer in self.consumers.values():
                 consumer.abandon()
-            self.spawn(self._rejoin())
+            self._serve(self._rejoin())
 
     def _lose_soon(self, owner: int) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -256,7 +264,7 @@ class Worker:
         channels = {self.control, self._relaying}
         for channel in channels:
             channel.sever()
-        for task in self._tasks:
+        for task in self._services:
             task.cancel()
         for consumer in self.consumers.values():
             consumer.abandon()
