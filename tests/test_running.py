@@ -1,0 +1,206 @@
+"""A worker inside an application: starting, sharing its time fairly, and leaving."""
+
+import asyncio
+import contextvars
+import threading
+import time
+
+import pytest
+
+import recado
+from tests.shop import Joined, Ping, Shop, attempts, collect, write
+from tests.support.waiting import wait_until
+
+tenant = contextvars.ContextVar("tenant", default=None)
+
+
+@pytest.fixture
+def shop(database_url):
+    return Shop(database_url)
+
+
+def test_with_runs_both_kinds_of_handler_and_leaves_nothing_behind(shop):
+    threads, seen = set(threading.enumerate()), []
+
+    @shop.bus.subscribe("kitchen")
+    def cook(event: Ping, db: shop.Db):
+        db.execute(write(event.n))
+
+    @shop.bus.subscribe("audit")
+    async def record(event: Ping):
+        seen.append(event.n)
+
+    for expected in ([1], [1, 2]):
+        with shop.bus.running():
+            assert len(shop.operator.status()["workers"]) == 1
+            shop.publish(Ping(expected[-1]))
+            wait_until(lambda expected=expected: shop.effects() == seen == expected)
+
+    assert shop.operator.status()["workers"] == []
+    wait_until(lambda: set(threading.enumerate()) <= threads, "its threads to end", timeout=5)
+    if shop.postgres:
+        sessions = """SELECT count(*) FROM pg_stat_activity
+                      WHERE datname = current_database() AND backend_type = 'client backend'"""
+        wait_until(lambda: shop.sql(sessions) == [(1,)], "its connections to close", timeout=5)
+
+
+def test_async_with_runs_coroutines_on_the_callers_loop_and_plain_defs_off_it(shop):
+    async def application():
+        handled, threads = asyncio.Queue(), []
+
+        @shop.bus.subscribe("audit")
+        async def record(event: Ping):
+            handled.put_nowait(asyncio.get_running_loop())
+
+        @shop.bus.subscribe("kitchen")
+        def cook(event: Ping):
+            threads.append(threading.current_thread())
+
+        async with shop.bus.running():
+            await asyncio.to_thread(shop.publish, Ping(1))
+            assert await asyncio.wait_for(handled.get(), 10) is asyncio.get_running_loop()
+            assert await asyncio.to_thread(wait_until, lambda: threads) != [threading.main_thread()]
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    asyncio.run(application())
+
+
+def test_an_error_in_the_block_stops_the_worker_and_is_raised(shop):
+    with pytest.raises(ZeroDivisionError), shop.bus.running():
+        _ = 1 / 0
+
+    assert shop.operator.status()["workers"] == []
+
+
+def test_leaving_lets_a_running_handler_finish_and_hands_back_the_rest(shop):
+    started = threading.Event()
+
+    @shop.bus.subscribe("kitchen", serial=True)
+    def cook(event: Ping, db: shop.Db):
+        started.set()
+        time.sleep(0.4)
+        db.execute(write(event.n))
+
+    shop.publish(*map(Ping, range(5)))
+    with shop.bus.running():
+        assert started.wait(10)
+
+    assert (shop.effects(), shop.backlog("kitchen")) == ([0], {"waiting": 4})
+
+
+def test_past_the_grace_a_handler_is_cut_off_and_spends_no_attempt(shop):
+    started, let_go, tries = threading.Event(), threading.Event(), []
+
+    @shop.bus.subscribe("kitchen", redeliver=attempts(1))
+    def cook(event: Ping, message: recado.Message, db: shop.Db):
+        tries.append(message.attempt)
+        db.execute(write(len(tries)))
+        if not started.is_set():
+            started.set()
+            let_go.wait(30)
+
+    shop.publish(Ping(1))
+    try:
+        with shop.bus.running(grace=0.05):
+            assert started.wait(10)
+        assert shop.backlog("kitchen") == {"waiting": 1}
+    finally:
+        let_go.set()
+    shop.bus.drain()
+
+    assert (tries, shop.effects()) == ([1, 1], [2])
+
+
+def test_concurrency_is_reached_and_never_passed(shop):
+    running, counts = set(), []
+
+    @shop.bus.subscribe("kitchen", concurrency=3)
+    async def cook(event: Ping):
+        running.add(event)
+        counts.append(len(running))
+        await asyncio.sleep(0.005)
+        running.remove(event)
+
+    shop.publish(*map(Ping, range(40)))
+    shop.bus.drain()
+
+    assert max(counts) == 3
+
+
+def test_context_variables_do_not_pass_from_one_message_to_the_next(sqlite_url):
+    shop, found = Shop(sqlite_url), []
+
+    def cook(event: Ping):
+        found.append(tenant.get())
+        tenant.set("acme")
+
+    @shop.bus.subscribe("audit", concurrency=1)
+    async def record(event: Ping):
+        cook(event)
+
+    shop.bus.subscribe("kitchen", concurrency=1)(cook)
+    shop.publish(*map(Ping, range(5)))
+    shop.bus.drain()
+
+    assert found == [None] * 10
+
+
+@pytest.mark.parametrize("hog", ["the connections", "the event loop"])
+def test_a_busy_subscription_does_not_starve_another(database_url, hog):
+    shop, done = Shop(database_url, max_connections=4), []
+
+    def transact(event: Ping, db: shop.Db):
+        time.sleep(0.005)
+        done.append(event)
+
+    async def compute(event: Ping):
+        time.sleep(0.005)
+        done.append(event)
+
+    @shop.bus.subscribe("welcome")
+    def welcome(event: Joined, db: shop.Db):
+        db.execute(write(len(done)))
+
+    shop.bus.subscribe("busy", concurrency=16)(transact if hog == "the connections" else compute)
+    shop.publish(*map(Ping, range(3_000)))
+    with shop.bus.running():
+        wait_until(lambda: len(done) > 20)
+        shop.publish(Joined(1))
+        [done_by_then] = wait_until(shop.effects)
+
+    assert done_by_then < 1_000
+
+
+def test_a_subscription_whose_handlers_all_hang_leaves_a_connection_to_another(postgres_url):
+    shop, let_go, hanging = Shop(postgres_url, max_connections=6), threading.Event(), []
+
+    @shop.bus.subscribe("busy", concurrency=16)
+    def hang(event: Ping, db: shop.Db):
+        hanging.append(event)
+        let_go.wait(30)
+
+    @shop.bus.subscribe("welcome")
+    def welcome(event: Joined, db: shop.Db):
+        db.execute(write(1))
+
+    shop.publish(*map(Ping, range(30)))
+    with shop.bus.running():
+        try:
+            wait_until(lambda: len(hanging) > 1)
+            shop.publish(Joined(1))
+            wait_until(shop.effects, timeout=10)
+        finally:
+            let_go.set()
+
+
+def test_drain_follows_a_chain_of_messages_to_its_end(shop):
+    last = collect(shop.bus, "welcome", Joined)
+
+    @shop.bus.subscribe("countdown")
+    def count_down(event: Ping, db: shop.Db, bus: recado.Bus):
+        bus.publish(db, Ping(event.n - 1) if event.n else Joined(1))
+
+    shop.publish(Ping(10))
+    asyncio.run(shop.bus.adrain())
+
+    assert last == [Joined(1)]
