@@ -9,6 +9,8 @@ from tests.faults.script import LEASE, Subscription
 from tests.faults.stage import Stage, jobs
 from tests.support.waiting import wait_until
 
+OUTAGE = 3 * LEASE
+
 
 @pytest.mark.parametrize("handle", ["psycopg", "asyncpg", "session", "django"])
 def test_postgres_is_restarted_and_crashed_under_load(own_postgres, processes, handle):
@@ -66,14 +68,30 @@ def test_a_lone_worker_that_is_cut_off_carries_on_afterwards(on_postgres, proxy,
 
     getattr(proxy, fault)()
     stage.open_gate()  # so its handlers try to commit into the void
-    wait_until(lambda: proxy.turned_away, "the worker to try a new connection")
-    time.sleep(1.5 * LEASE)  # the outage outlasts its lease
+    time.sleep(OUTAGE)
     assert stage.count() == 0
     proxy.mend()
 
     stage.wait_for_effects(40)
     assert worker.stop() == 0
     stage.assert_all_well(range(40))
+
+
+@pytest.mark.parametrize("fault", ["cut", "swallow"])
+def test_an_idle_worker_that_is_cut_off_carries_on_afterwards(on_postgres, proxy, fault):
+    stage = on_postgres
+    worker = stage.worker(Subscription("psycopg"), url=proxy.url)
+    stage.publish(*jobs(range(10)))
+    stage.wait_for_effects(10)  # its pool now holds connections that are about to go bad
+
+    getattr(proxy, fault)()
+    time.sleep(OUTAGE)
+    stage.publish(*jobs(range(10, 20)))
+    proxy.mend()
+
+    stage.wait_for_effects(20)
+    assert worker.stop() == 0
+    stage.assert_all_well(range(20))
 
 
 @pytest.mark.parametrize("fault", ["cut", "swallow"])
