@@ -10,6 +10,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
+_ENVIRONMENT = {
+    "PYTHONPATH": str(ROOT),
+    "PYTHONUNBUFFERED": "1",
+    # Containers often set this, and hundreds of processes would each compile recado again.
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+
 
 class Process:
     """A child that leads its own process group, so that its children can be ended with it."""
@@ -69,7 +76,7 @@ class Processes:
             [str(argument) for argument in arguments],
             self.folder,
             self.folder / f"process-{len(self.started)}.log",
-            {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", **(env or {})},
+            {**_ENVIRONMENT, **(env or {})},
         )
         self.started.append(process)
         return process
