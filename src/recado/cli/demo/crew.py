@@ -54,10 +54,12 @@ class Crew:
         for role in ROLES:
             self._start(role)
 
+    @property
+    def is_open(self) -> bool:
+        return self._processes["shop"].is_alive()
+
     def kill(self, role: str) -> None:
         process = self._processes[role]
-        if self._closing or not process.is_alive():
-            return
         process.kill()
         process.join()
         if process.exitcode == -signal.SIGKILL:  # or else it ended by itself, just in time
@@ -79,8 +81,7 @@ class Crew:
 
     def stop(self) -> None:
         for process in self._processes.values():
-            if process.is_alive():
-                process.kill()
+            process.kill()
             process.join()
 
     def _start(self, role: str) -> None:

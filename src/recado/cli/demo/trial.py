@@ -57,9 +57,10 @@ def rounds(sides: list[Side]) -> Iterator[None]:
     while not finished:
         # At random, and blind to what the victim is doing.
         time.sleep(random.uniform(*SECONDS_BETWEEN_KILLS))
-        victim = next(victims)
-        for side in random.sample(sides, len(sides)):
-            side.crew.kill(victim)
+        if all(side.crew.is_open for side in sides):  # so that neither side is killed more often
+            victim = next(victims)
+            for side in random.sample(sides, len(sides)):
+                side.crew.kill(victim)
         states = [side.crew.finished() for side in sides]
         finished = all(states)
         for side in sides:
