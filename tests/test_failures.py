@@ -169,22 +169,23 @@ def test_a_release_that_says_skip_frees_the_keys_that_were_held(shop):
     assert (seen, shop.backlog("kitchen")) == ([Placed(1, 2)], {"dead": 1})
 
 
-def test_a_replay_reaches_a_running_worker_with_fresh_attempts_and_no_other_subscription(shop):
-    tries, others = [], collect(shop.bus, "audit", Ping)
+@pytest.mark.parametrize("sent", [Ping(1), Placed(1)], ids=["no key", "a key"])
+def test_a_replay_has_fresh_attempts_and_reaches_no_other_subscription(shop, sent):
+    tries, others = [], collect(shop.bus, "audit", Ping | Placed)
 
     @shop.bus.subscribe("kitchen", redeliver=attempts(2))
-    def cook(event: Ping, message: recado.Message):
+    def cook(event: Ping | Placed, message: recado.Message):
         tries.append(message.attempt)
         if len(tries) < 6:
             raise Boom
 
-    shop.publish(Ping(1))
+    shop.publish(sent)
     with shop.bus.running():
         wait_until(shop.operator.replay, "the first death")
         wait_until(shop.operator.replay, "the second")
         shop.wait_for_backlog("kitchen")
 
-    assert (tries, others) == ([1, 2] * 3, [Ping(1)])
+    assert (tries, others) == ([1, 2] * 3, [sent])
     assert shop.operator.replay() == 0
 
 

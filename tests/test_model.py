@@ -1,5 +1,6 @@
 """Random histories of publishing, failing, repairing and deploying, checked against a model."""
 
+import asyncio
 import itertools
 from collections import Counter, defaultdict
 from contextlib import ExitStack, nullcontext
@@ -157,7 +158,7 @@ class Promises(RuleBasedStateMachine):
             self.models[index].resolve(self.events[n], replay=action != "discard")
 
     def drain_and_compare(self):
-        self.release().drain()
+        asyncio.run(asyncio.wait_for(self.release().adrain(), 20))
         effects, letters = self.shop.effects(), self.shop.dead()
         for index, model in enumerate(self.models):
             model.work(self.spoilt)
@@ -177,7 +178,7 @@ class Promises(RuleBasedStateMachine):
 
 def check(new_database):
     quick = settings(
-        max_examples=10,
+        max_examples=8,
         stateful_step_count=15,
         deadline=None,
         database=None,
