@@ -1,6 +1,7 @@
 """Where the database is, from a URL, a SQLAlchemy engine or a Django connection."""
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urlsplit
@@ -10,6 +11,7 @@ from recado.errors import ConfigurationError
 Dialect = Literal["postgresql", "sqlite"]
 
 _EXAMPLES = "postgresql://user:password@host/name or sqlite:///file.db"
+_HOSTS = re.compile(r"((\[.*?\]|[^:,]*+)(:\d*+)?+(,|$))*+")
 _SECRETS = ("password", "sslpassword")
 # SQLAlchemy's URLs for asyncpg spell some of libpq's options differently, and add their own.
 _LIBPQ_NAME = {"ssl": "sslmode", "database": "dbname", "timeout": "connect_timeout"}
@@ -43,7 +45,8 @@ def locate(source: Any) -> Database:
     if isinstance(source, str):
         return _from_url(source)
     if hasattr(source, "render_as_string"):
-        return _from_url(source.render_as_string(hide_password=False))
+        address, mark, query = source.render_as_string(hide_password=False).partition("?")
+        return _from_url(address + mark + query.replace("+", "%20"))
     if hasattr(source, "url") and hasattr(source, "dialect"):
         return replace(locate(source.url), engine=source, driver=source.dialect.driver)
     if hasattr(source, "settings_dict"):
@@ -87,14 +90,15 @@ def _sqlite(path: str) -> Database:
 def _postgres(url: SplitResult, driver: str) -> Database:
     pairs = parse_qsl(url.query.replace("+", "%2B"), keep_blank_values=True)
     options = {_LIBPQ_NAME.get(name, name): v for name, v in pairs if name not in _DRIVER_ONLY}
-    if "@" in url.path or any("@" in name for name in options):
+    hosts = url.netloc.rpartition("@")[2]
+    cut_short = "@" in url.path or ("@" in url.query and not url.path and ":" in hosts)
+    if cut_short or any("@" in name for name in options) or not _HOSTS.fullmatch(hosts):
         raise ValueError("part of the password was taken for the path or the query")
     if options.get("sslmode", "").lower() in ("true", "1"):
         options["sslmode"] = "require"
     if url.password:
         options["password"] = unquote(url.password)
     user = f"{quote(unquote(url.username), safe='')}@" if url.username else ""
-    hosts = url.netloc.rpartition("@")[2]
     return Database("postgresql", f"postgresql://{user}{hosts}{url.path}", options, driver)
 
 

@@ -78,7 +78,8 @@ class SqlAlchemyHandle(Handle):
         self._engine = engine
         # An application's engine lends its settings and events, but not a place in its pool.
         sync_engine: Engine = getattr(engine, "sync_engine", engine)
-        self._connection = _Connection(sync_engine, _allow_revalidate=False)
+        apart = sync_engine.pool.recreate().connect()
+        self._connection = _Connection(sync_engine, apart, _allow_revalidate=False)
         self._connection.guard = Guard()
         self._driver = self._connection.connection.driver_connection
         self._connection.detach()
@@ -180,7 +181,7 @@ def join(db: Session | Connection, dialect: Dialect, statement: str, value: str)
         raise no_transaction(
             "a transaction, on a connection whose isolation level is not AUTOCOMMIT"
         )
-    if isinstance(db, Session):
+    if isinstance(db, Session) and not db._flushing:  # a flush event may publish
         db.flush()  # its row locks must come first, or messages could be ordered unlike commits
     connection.execute(_statement(statement), {"value": value})
 

@@ -53,8 +53,7 @@ class Borrowed:
                 if not handle.broken:
                     await self._worker.store.transactions.rollback(handle)
                     return True
-            # The server may not have noticed, and still hold the transaction's locks.
-            self._worker.sessions_to_end.append(handle.name)
+            self._worker.lost_connection(handle.name)
         await self._close()
         return False
 

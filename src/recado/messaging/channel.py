@@ -14,20 +14,22 @@ from recado.messaging.store import LeaseLost, Session, Store
 T = TypeVar("T")
 Request = Callable[[Session], Coroutine[Any, Any, T]]
 
+_LONG_PATIENCE = 900.0  # for requests that read a whole table
+
 
 class Channel:
     def __init__(self, store: Store, name: str, outages: Outages, patience: float) -> None:
         self._store = store
         self._name = name
         self._outages = outages
-        self._patience = patience
+        self.patience = patience
         self._session: Session | None = None
         self._thread = CallThread(name) if store.blocking else None
         self._turn = asyncio.Lock()
         self._closed = False
 
     async def attempt(self, request: Request[T], *, long: bool = False) -> T:
-        """Make a request, raising what it raises. Unless `long`, silence counts as a failure."""
+        """Make a request, raising what it raises. Too long a silence is a failure."""
         async with self._turn:
             if self._closed:
                 raise DatabaseUnavailable("The worker has stopped.")
@@ -38,9 +40,9 @@ class Channel:
                 )
             session = self._session
             # A blocking store is a local file: it is never silent, only waiting for a lock.
-            watched = not long and self._thread is None
+            limit = _LONG_PATIENCE if long else self.patience
             loop = asyncio.get_running_loop()
-            alarm = loop.call_later(self._patience, session.sever) if watched else None
+            alarm = None if self._store.blocking else loop.call_later(limit, session.sever)
             try:
                 return await self._call(lambda: request(session))
             except LeaseLost:
@@ -64,11 +66,15 @@ class Channel:
             await asyncio.sleep(self._outages.pause())
             raise DatabaseUnavailable from error
 
-    def sever(self) -> None:
-        """Fail the request in flight and all later ones. Safe from any thread."""
-        self._closed = True
+    def reset(self) -> None:
+        """Fail the connection, and the request in flight on it. Safe from any thread."""
         if session := self._session:
             session.sever()
+
+    def sever(self) -> None:
+        """`reset`, and fail all later requests too."""
+        self._closed = True
+        self.reset()
 
     async def close(self) -> None:
         self.sever()

@@ -7,6 +7,7 @@ quick handlers never wait for the database and slow ones leave the rest to other
 import asyncio
 import math
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 from time import monotonic
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from recado.errors import DatabaseUnavailable
 from recado.messaging.failures import Judge, announce
-from recado.messaging.job import Job, share_out
+from recado.messaging.job import Job, share_out, weight
 from recado.messaging.records import Claim, Claimed, Registered, Settlement
 from recado.messaging.slot import Slot
 from recado.messaging.store import Contention, LeaseLost, Session
@@ -120,6 +121,8 @@ class Consumer:
 
     def rest(self, slot: Slot) -> None:
         self._resting.append(slot)
+        # Work may have come after its thread last looked.
+        self._call_slots(len(self._alone if self.worker.paused else self.buffer))
         self._wake.set()
 
     def resume(self, job: Job) -> None:
@@ -138,14 +141,17 @@ class Consumer:
             while True:
                 self.report(self.buffer.pop())
 
-    def watch(self, now: float) -> None:
-        """Enforce time limits, and let go of a reserve that has stopped moving."""
-        overrun = [slot for slot in self.slots if slot.enforce_time_limit(now)]
-        if overrun or self._stuck:
-            self.slots = [slot for slot in self.slots if slot not in overrun]
-            self._stuck = [s for s in self._stuck + overrun if s.thread and s.thread.alive]
+    def replace_slots(self, abandons: Callable[[Slot], bool]) -> None:
+        gone = [slot for slot in self.slots if abandons(slot)]
+        if gone or self._stuck:
+            self.slots = [slot for slot in self.slots if not slot.abandoned]
+            self._stuck = [s for s in self._stuck + gone if s.thread and s.thread.alive]
             self._call_slots(len(self.buffer) + len(self._alone))
             self._wake.set()
+
+    def watch(self, now: float) -> None:
+        """Enforce time limits, and let go of a reserve that has stopped moving."""
+        self.replace_slots(Slot.enforce_time_limit)
         with suppress(IndexError):
             oldest = self.buffer[0]
             if now - oldest.claimed_at > _STALE_AFTER and not oldest.stuck:
@@ -234,7 +240,7 @@ class Consumer:
             raise
         if not rows or claim.owner != worker.lease.owner:
             return
-        size = sum([len(row.payload) for row in rows])
+        size = weight(rows)
         worker.bytes_held += size
         self._bytes_each = size // len(rows) + 1
         if self._after == claim.after:
@@ -316,9 +322,7 @@ class Consumer:
     def _forget(self, jobs: list[Job]) -> None:
         held = self.in_hand.intersection(jobs)
         self.in_hand -= held
-        self.worker.bytes_held -= sum(
-            [len(row.payload) for job in held for row in job.everything()]
-        )
+        self.worker.bytes_held -= weight([row for job in held for row in job.everything()])
 
     async def _reconcile(self) -> None:
         lease = self.worker.lease

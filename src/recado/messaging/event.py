@@ -62,7 +62,9 @@ def event(topic: str, *, key: str | None = None, version: int = 1) -> Callable[[
                 f"{cls.__name__} must be a dataclass, attrs, msgspec or pydantic class. "
                 "Put @recado.event above @dataclass."
             )
-        if key is not None and not (isinstance(key, str) and (key in fields or hasattr(cls, key))):
+        if key is not None and not (
+            isinstance(key, str) and (key in fields or _is_property(cls, key))
+        ):
             raise ConfigurationError(
                 f"key={key!r} is not a field of {cls.__name__}. It has: {', '.join(fields)}."
             )
@@ -76,3 +78,7 @@ def event_type_of(cls: Any) -> EventType | None:
     found: EventType | None = getattr(cls, _ATTRIBUTE, None)
     # A subclass would lose its own fields under its parent's topic.
     return found if found is not None and found.cls is cls else None
+
+
+def _is_property(cls: type, name: str) -> bool:
+    return hasattr(cls, name) and not callable(getattr(cls, name))

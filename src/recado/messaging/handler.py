@@ -1,6 +1,7 @@
 """Reading a handler's annotations, to learn what it needs."""
 
 import inspect
+import itertools
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from recado.messaging.message import Message
 
 Role = Literal["event", "message", "db", "bus"]
 
+_UNIONS = (typing.Union, types.UnionType)
+
 
 class Handler:
     def __init__(
@@ -23,6 +26,7 @@ class Handler:
         self.name: str = getattr(function, "__qualname__", None) or repr(function)
         self.blocking = not (
             inspect.iscoroutinefunction(function)
+            or inspect.iscoroutinefunction(inspect.unwrap(function))  # behind a plain decorator
             or inspect.iscoroutinefunction(type(function).__call__)
         )
         self.bus = bus
@@ -81,22 +85,22 @@ class Handler:
         for parameter in parameters:
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
-            annotation = self._resolve(parameter, namespace)
+            annotation = self._resolve(parameter.name, parameter.annotation, namespace)
             if parameter.default is parameter.empty or self._provides(annotation):
                 found.append((parameter, annotation))
         return found
 
-    def _resolve(self, parameter: inspect.Parameter, namespace: dict[str, Any]) -> Any:
-        annotation = parameter.annotation
-        if not isinstance(annotation, str) and get_origin(annotation) is None:
-            return annotation
-        holder = types.SimpleNamespace(__annotations__={"value": annotation})
+    def _resolve(self, name: str, annotation: Any, namespace: dict[str, Any]) -> Any:
         try:
-            return typing.get_type_hints(holder, namespace)["value"]
-        except NameError as error:
+            holder = types.SimpleNamespace(__annotations__={name: annotation})
+            return _simplified(typing.get_type_hints(holder, namespace)[name])
+        except (NameError, AttributeError, TypeError, SyntaxError) as error:
+            if isinstance(error, TypeError) and isinstance(annotation, str) and "[" in annotation:
+                # asyncpg's classes are generic only in its stubs.
+                return self._resolve(name, annotation.partition("[")[0], namespace)
             self._refuse(
-                f"has an annotation on `{parameter.name}` that cannot be resolved: {error}. Define "
-                "or import it at the top of the module, outside `if TYPE_CHECKING`."
+                f"has an annotation on `{name}` that cannot be resolved: {error}. Define or "
+                "import it at the top of the module, outside `if TYPE_CHECKING`."
             )
 
     def _provides(self, annotation: Any) -> bool:
@@ -156,25 +160,21 @@ class Handler:
     def _caller(self) -> Callable[[Any, Any, Any], Any]:
         """A call with (event, message, db), short for the usual signatures since it is hot."""
         function, bus = self.function, self.bus
-        roles = list(self.parameters)
-        in_order = (
-            list(self.parameters.values())
-            == [
-                parameter.name
-                for parameter in inspect.signature(function).parameters.values()
-                if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-            ][: len(roles)]
+        role_of = {name: role for role, name in self.parameters.items()}
+        leading = itertools.takewhile(
+            lambda parameter: parameter.name in role_of and parameter.kind < parameter.KEYWORD_ONLY,
+            inspect.signature(function).parameters.values(),
         )
-        if in_order and roles == ["event"]:
+        positional = [role_of.pop(parameter.name) for parameter in leading]
+        if not role_of and positional == ["event"]:
             return lambda event, message, db: function(event)
-        if in_order and roles == ["event", "db"]:
+        if not role_of and positional == ["event", "db"]:
             return lambda event, message, db: function(event, db)
 
         def call(event: Any, message: Any, db: Any) -> Any:
             values = {"event": event, "message": message, "db": db, "bus": bus}
-            if in_order:
-                return function(*map(values.get, roles))
-            return function(**{name: values[role] for role, name in self.parameters.items()})
+            named = {name: values[role] for name, role in role_of.items()}
+            return function(*map(values.get, positional), **named)
 
         return call
 
@@ -182,10 +182,20 @@ class Handler:
         raise ConfigurationError(f"The handler {self.name} {problem}") from None
 
 
+def _simplified(annotation: Any) -> Any:
+    """`X | None` as `X`, and `List[X]` as `list[X]`."""
+    arguments = [argument for argument in get_args(annotation) if argument is not type(None)]
+    if get_origin(annotation) in _UNIONS and len(arguments) == 1:
+        return _simplified(arguments[0])
+    return (
+        types.GenericAlias(list, tuple(arguments)) if get_origin(annotation) is list else annotation
+    )
+
+
 def _events_in(annotation: Any) -> list[EventType]:
     """The event types of `A`, `A | B` or a list of either; none if it names anything else."""
     if get_origin(annotation) is list and get_args(annotation):
         annotation = get_args(annotation)[0]
-    is_union = get_origin(annotation) in (typing.Union, types.UnionType)
+    is_union = get_origin(annotation) in _UNIONS
     found = [event_type_of(cls) for cls in (get_args(annotation) if is_union else [annotation])]
     return [event for event in found if event] if all(found) else []

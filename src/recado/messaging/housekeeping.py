@@ -14,16 +14,17 @@ if TYPE_CHECKING:
 
 
 async def take_over_the_dead(worker: "Worker", channel: Channel) -> None:
+    async def take_over(owner: int) -> None:
+        announce(await channel.run(lambda session: session.leases.take_over(owner), long=True))
+
     lease = worker.lease
     while True:
         # An outage lets every lease run out. Those who survived it get time to renew theirs.
         if monotonic() - worker.outages.last_at > lease.seconds:
             with suppress(DatabaseUnavailable):
-                announce(
-                    await channel.run(
-                        lambda s: s.leases.take_over(worker.service, lease.owner), long=True
-                    )
-                )
+                for owner in await channel.run(lambda s: s.leases.lapsed(worker.service)):
+                    if owner != lease.owner:
+                        await take_over(owner)
         await asyncio.sleep(min(1.0, lease.seconds / 4))
 
 

@@ -1,6 +1,6 @@
 """A job: claimed messages that one slot works through in order, and what became of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from recado.messaging.records import Claimed, Failure, Settlement
 
@@ -35,14 +35,22 @@ class Job:
         self.failures: tuple[Failure, ...] = ()
         self.skipped: tuple[Claimed, ...] = ()
 
-    def fail(self, group: list[Claimed], failures: list[Failure]) -> None:
-        """Pass over `group`, and over whatever must wait behind it."""
+    def fail(self, group: list[Claimed], failure_of: Callable[[Claimed], Failure]) -> None:
+        """Pass over `group`. In each lane only the first row fails; the rest go back behind it."""
+        failures, skipped, rest = [], [], []
+        blocked: set[int | None] = set()
+        for index, row in enumerate(self.rows[self.next :]):
+            if row.lane is not None and row.lane in blocked:
+                skipped.append(row)
+                continue
+            rest.append(row)
+            if index < len(group):
+                failures.append(failure_of(row))
+                blocked.add(row.lane)
+        self.rows[self.next :] = rest
+        self.next += len(failures)
         self.failures += tuple(failures)
-        self.next += len(group)
-        if blocked := {row.lane for row in group} - {None}:
-            rest = self.rows[self.next :]
-            self.skipped += tuple(row for row in rest if row.lane in blocked)
-            self.rows[self.next :] = [row for row in rest if row.lane not in blocked]
+        self.skipped += tuple(skipped)
 
     def give_up(self) -> None:
         self.skipped += tuple(self.rows[self.next :])
@@ -83,3 +91,7 @@ def share_out(rows: list[Claimed], batch: int) -> Iterator[list[Claimed]]:
         gathered += run
     if gathered:
         yield gathered
+
+
+def weight(rows: list[Claimed]) -> int:
+    return sum([len(row.payload) + len(row.headers or "") for row in rows])

@@ -62,7 +62,8 @@ class Pool:
             self._grant()
 
     async def trim(self, idle_for: float = _IDLE_LIMIT) -> None:
-        while self._idle and monotonic() - self._idle[0][0] >= idle_for:
+        cutoff = monotonic() - idle_for
+        while self._idle and self._idle[0][0] <= cutoff:
             await _close(self._idle.pop(0)[1])
 
     def _grant(self) -> None:

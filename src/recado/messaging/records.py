@@ -91,3 +91,5 @@ class Registration:
 class Registered:
     id: int
     uid: str
+    unhandled: list[str]
+    """Patterns that it is subscribed to, and that this code has no handler for."""

@@ -7,12 +7,13 @@ another takes its place, since neither a thread nor a stubborn coroutine can be 
 import asyncio
 import logging
 import threading
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from recado.core.coroutines import drive, in_context
 from recado.core.threads import CallThread
-from recado.errors import RetryLater
+from recado.errors import RetryLater, Timeout
 from recado.messaging.borrowing import Borrowed
 from recado.messaging.delivery import Delivery
 from recado.messaging.job import Job
@@ -60,20 +61,44 @@ class Slot:
         self.task.cancel()
         return job
 
-    def enforce_time_limit(self, now: float) -> bool:
+    def enforce_time_limit(self) -> bool:
         """Fail a delivery that has overrun, and say whether there was one."""
-        with self._handover:
-            delivery, job = self._delivery, self._job
-            if delivery is None or job is None or now < delivery.deadline:
-                return False
-            self.abandoned = True
-        self.abandon()
+        if not (seized := self._seize(lambda delivery: monotonic() >= delivery.deadline)):
+            return False
+        job, delivery = seized
         if len(delivery.rows) > 1 and not delivery.committed:
             job.size, job.stuck = 1, True
         else:
             self._conclude(job, delivery, delivery.timeout())
         self.consumer.resume(job)
         return True
+
+    def overrun(self) -> tuple[float, str] | None:
+        """From any thread: how far past its limit the handler is, and its session's name."""
+        delivery, permit = self._delivery, self.connection.permit
+        if delivery is None or self.abandoned or (late := monotonic() - delivery.deadline) <= 0:
+            return None
+        handle = permit.handle if permit else None
+        return late, handle.name if handle else ""
+
+    def cut_off(self) -> bool:
+        """Give up a delivery that holds a connection, as an outage. Says whether there was one."""
+        if not (seized := self._seize(lambda _: self.connection.permit is not None)):
+            return False
+        job, delivery = seized
+        delivery.unreachable = True
+        self._conclude(job, delivery, ConnectionError("The database has gone silent."))
+        self.consumer.resume(job)
+        return True
+
+    def _seize(self, condition: Callable[[Delivery], bool]) -> tuple[Job, Delivery] | None:
+        with self._handover:
+            job, delivery = self._job, self._delivery
+            if job is None or delivery is None or not condition(delivery):
+                return None
+            self.abandoned = True
+        self.abandon()
+        return job, delivery
 
     async def _serve(self) -> None:
         blocking = False
@@ -174,13 +199,14 @@ class Slot:
         if isinstance(error, LeaseLost):
             job.give_up()
         elif delivery.unreachable or (
-            delivery.disconnected and judge.excuses_disconnection(rows[0])
+            delivery.disconnected
+            and not isinstance(error, Timeout)
+            and judge.excuses_disconnection(rows[0])
         ):
-            rest = job.rows[job.next :]
-            job.fail(rest, [judge.outage(row, error) for row in rest])
+            job.fail(job.rows[job.next :], lambda row: judge.outage(row, error))
         elif delivery.contention == "back out" and self.transactions.contended(error):
             self.consumer.take_turns()
         elif len(rows) > 1 and not isinstance(error, RetryLater):
             job.size = len(rows) // 2
         else:
-            job.fail(rows, [judge.failure(row, error, delivery.route.redeliver) for row in rows])
+            job.fail(rows, lambda row: judge.failure(row, error, delivery.route.redeliver))

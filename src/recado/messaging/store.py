@@ -46,8 +46,11 @@ class Leases(Protocol):
     async def release(self, owner: int) -> None:
         """Remove a worker, and hand its messages back unspent."""
 
-    async def take_over(self, service: str, own: int) -> list[Buried]:
-        """Free the messages of the service's other workers whose leases have run out."""
+    async def lapsed(self, service: str) -> list[int]:
+        """The service's workers whose leases have run out."""
+
+    async def take_over(self, owner: int) -> list[Buried]:
+        """Free a worker's messages, if its lease has still run out."""
 
     async def isolate(self, owner: int, message: int | None) -> None:
         """Record which message, if any, is alone in the worker's process."""

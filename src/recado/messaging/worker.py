@@ -22,12 +22,17 @@ from recado.messaging.outage import Outages
 from recado.messaging.pool import Pool
 from recado.messaging.quarantine import Quarantine
 from recado.messaging.relay import Relay
+from recado.messaging.slot import Slot
 
 if TYPE_CHECKING:
     from recado.messaging.bus import Bus
 
 log = logging.getLogger("recado")
 
+_UNHANDLED = (
+    "%(name)s has no handler for %(topic)s here, so those messages and their keys wait for a "
+    "worker that has. If it is gone for good: recado unsubscribe TARGET %(name)s --topic %(topic)s"
+)
 _LEAVING_LIMIT = 3.0
 _ROOM_FOR_A_RELAY_CONNECTION = 8
 
@@ -56,7 +61,9 @@ class Worker:
         self.paused = self.stopping = False
         self.crashed: asyncio.Future[BaseException] = self.loop.create_future()
         self._sessions = itertools.count(1)
-        self._services: list[asyncio.Task[Any]] = []
+        self._services: set[asyncio.Task[Any]] = set()
+        self._closing: asyncio.Task[None] | None = None
+        self._listening: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
         # Its own connections: for the lease, wake-ups, claims and, given room, the relay.
@@ -64,7 +71,13 @@ class Worker:
         roomy = bus._max_connections >= _ROOM_FOR_A_RELAY_CONNECTION and not self.store.writers
         self.control = self._channel(patience)
         self._relaying = self._channel(patience) if roomy else self.control
-        self.lease = Lease(bus._lease, self._channel(max(bus._lease / 4, 2.0)), self._lose_soon)
+        self.lease = Lease(
+            bus._lease,
+            self._channel(min(max(bus._lease / 4, 2.0), 8.0)),
+            overrunning=self._overrunning,
+            on_lost=lambda owner: self._call_soon(self.lose, owner),
+            on_silence=lambda: self._call_soon(self._drop_connections),
+        )
         borrowers = [s.name for s in self._served if s.may_use_the_database]
         self.pool = Pool(self.store.writers or bus._max_connections - 3 - roomy, borrowers)
         self.relay = Relay(
@@ -87,7 +100,7 @@ class Worker:
             consumer.notice()
         self._serve(self.relay.run())
         self._serve(self.quarantine.run())
-        self._serve(self._listen())
+        self._listening = self._serve(self._listen())
         self._serve(self._watch())
         self._serve(housekeeping.take_over_the_dead(self, self._relaying))
         self._serve(housekeeping.expire_old_messages(self._relaying, self._bus._retention))
@@ -96,9 +109,13 @@ class Worker:
 
     async def stop(self, grace: float) -> None:
         """Let running handlers finish, and hand back the rest with no attempt spent."""
+        if self._closing is not None:
+            return await self._close()
         self.stopping = True
         self.update_pause()
         consumers = self.consumers.values()
+        if busy := sum(consumer.busy for consumer in consumers):
+            log.info("Stopping. Running handlers (%d) have %g s to finish.", busy, grace)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
@@ -141,7 +158,7 @@ class Worker:
     def _serve(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Start a task that is cancelled when the worker stops."""
         task = self.spawn(coroutine)
-        self._services.append(task)
+        self._services.add(task)
         return task
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
@@ -179,9 +196,34 @@ class Worker:
                 consumer.abandon()
             self._serve(self._rejoin())
 
-    def _lose_soon(self, owner: int) -> None:
+    def lost_connection(self, name: str) -> None:
+        """From any thread: a handler's connection broke, so the idle ones have probably too."""
+        # The server may not have noticed, and still hold the transaction's locks.
+        self.sessions_to_end.append(name)
+        self._call_soon(self._close_idle_connections)
+
+    def _overrunning(self) -> list[tuple[float, str]]:
+        slots = [slot for consumer in list(self.consumers.values()) for slot in consumer.slots]
+        return list(filter(None, map(Slot.overrun, slots)))
+
+    def _close_idle_connections(self) -> None:
+        self.spawn(self.pool.trim(idle_for=0))
+
+    def _call_soon(self, callback: Callable[..., None], *arguments: object) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self.loop.call_soon_threadsafe(self.lose, owner)
+            self.loop.call_soon_threadsafe(callback, *arguments)
+
+    def _drop_connections(self) -> None:
+        """The network has swallowed a renewal, so other connections may have died silently."""
+        if self.stopping or self._listening is None:
+            return
+        self.control.reset()
+        self._relaying.reset()
+        self._listening.cancel()
+        self._listening = self._serve(self._listen())
+        self._close_idle_connections()
+        for consumer in self.consumers.values():
+            consumer.replace_slots(Slot.cut_off)
 
     def _channel(self, patience: float) -> Channel:
         return Channel(self.store, self.session_name(), self.outages, patience)
@@ -198,6 +240,8 @@ class Worker:
         for subscription, identity in zip(declared, identities, strict=True):
             if subscription in self._served:
                 self.consumers[identity.id] = Consumer(self, subscription, identity)
+                for topic in identity.unhandled:
+                    log.warning(_UNHANDLED, {"name": subscription.name, "topic": topic})
 
     async def _try_handles(self) -> None:
         """A driver that is missing or misconfigured must fail now, not look like an outage."""
@@ -240,12 +284,19 @@ class Worker:
     async def _watch(self) -> None:
         limits = [route.timeout for s in self._served for route in s.routes.values()]
         interval = max(0.005, min([0.25, *(limit / 10 for limit in limits)]))
+        ending: asyncio.Task[None] | None = None
         while True:
             await asyncio.sleep(interval)
             now = monotonic()
             for consumer in self.consumers.values():
                 consumer.watch(now)
+            if self.sessions_to_end and (ending is None or ending.done()):
+                ending = self._serve(self._try_to_end_sessions())
             await self.pool.trim()
+
+    async def _try_to_end_sessions(self) -> None:
+        with suppress(DatabaseUnavailable):
+            await self.end_sessions()
 
     async def _leave(self) -> None:
         consumers = self.consumers.values()
@@ -258,7 +309,11 @@ class Worker:
                 await self.control.run(lambda s: s.leases.release(self.lease.owner), long=True)
                 return
 
-    async def _close(self) -> None:
+    def _close(self) -> asyncio.Future[None]:
+        self._closing = self._closing or self.loop.create_task(self._shut_down())
+        return asyncio.shield(self._closing)
+
+    async def _shut_down(self) -> None:
         self.stopping = True
         self.lease.stop()
         channels = {self.control, self._relaying}
@@ -277,6 +332,8 @@ class Worker:
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
+        self._services.discard(task)
         if not task.cancelled() and (error := task.exception()) and not self.crashed.done():
             log.critical("The worker has failed, and is stopping.", exc_info=error)
             self.crashed.set_result(error)
+            self._close()  # its lease runs out, and others take over

@@ -86,11 +86,22 @@ class Operator:
 
     def abandon(self, topic: str) -> int:
         """Let the messages that nobody has taken on a topic or pattern expire. Returns how many."""
-        return self._run(lambda s: s.retention.abandon(check_topic(topic, pattern=True)))
+        check_topic(topic, pattern=True)
+
+        async def action(session: Session) -> int:
+            # A message is known to be untaken only once it has been relayed.
+            while (await session.inbox.relay())[1]:
+                pass
+            return await session.retention.abandon(topic)
+
+        return self._run(action)
 
     def _select(self, filters: Filters) -> Selection:
         filters = filters.copy()
         filters["service"] = filters.get("service") or self._service
+        ids: Any = filters.get("ids")
+        if isinstance(ids, str | int):
+            filters["ids"] = [ids]
         if topic := filters.get("topic"):
             check_topic(topic, pattern=True)
         return Selection(**filters)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from recado.errors import SchemaError
 from recado.stores.postgres.transactions import LOCK_SPACE
 from recado.stores.shared.schema import Migration, Schema
 
@@ -36,6 +37,9 @@ class PostgresSchema(Schema):
     _sql: "PostgresSql"
 
     async def _exists(self) -> bool:
+        [(encoding,)] = await self._sql.read("SHOW server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise SchemaError(f"This database's encoding is {encoding}. recado needs UTF8.")
         return bool(
             await self._sql.read(
                 "SELECT 1 FROM pg_tables WHERE schemaname = 'recado' AND tablename = 'migrations'"

@@ -4,6 +4,7 @@ Each request is one simple query: one trip, no prepared statement and no session
 safe through PgBouncer, and a frozen client cannot hold its locks.
 """
 
+import asyncio
 import os
 import re
 import socket
@@ -20,7 +21,7 @@ from recado.errors import DatabaseUnavailable
 from recado.handles.psycopg import conninfo
 from recado.messaging.store import LeaseLost
 from recado.stores.postgres.transactions import LEASE_LOST, LOCK_SPACE
-from recado.stores.shared.sql import Lock, Sql, Statement
+from recado.stores.shared.sql import BULK, Lock, Sql, Statement
 
 _LOCKS = {
     "lanes": f"pg_advisory_xact_lock({LOCK_SPACE}, 1)",
@@ -29,8 +30,11 @@ _LOCKS = {
 }
 # Each statement must see what committed before it, whatever the database's default.
 _ISOLATION = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+# The server gives up on a lock before the worker does, or its session would linger in the queue.
+_SETTINGS = f"{_ISOLATION}; SET LOCAL lock_timeout = '8s'"
 _BEGIN = f"""BEGIN; {_ISOLATION}; SET LOCAL statement_timeout = 0;
     SET LOCAL idle_in_transaction_session_timeout = '10s'"""
+_GREETING_LIMIT = 10.0
 _VOID = 2278  # the type of a function that returns nothing
 _PARAMETER = re.compile(r"(\bIN )?(?<!:):(\w+)")
 
@@ -49,7 +53,7 @@ class PostgresSql(Sql):
 
     async def atomically(self, *statements: Statement) -> list[Any]:
         parts = [self._render(*statement) for statement in statements]
-        return await self.script(";".join(parts if self._in_transaction else [_ISOLATION, *parts]))
+        return await self.script(";".join(parts if self._in_transaction else [_SETTINGS, *parts]))
 
     async def read(self, sql: str, **parameters: Any) -> list[Any]:
         return await self.atomically((sql, parameters))
@@ -57,8 +61,8 @@ class PostgresSql(Sql):
     async def back_to_back(self, first: Statement, second: Statement) -> list[Any]:
         """Two transactions in one trip, with one flush. A crash before it may undo the first."""
         return await self.script(
-            f"""BEGIN; {_ISOLATION}; SET LOCAL synchronous_commit = off; {self._render(*first)};
-                COMMIT; {_ISOLATION}; {self._render(*second)}"""
+            f"""BEGIN; {_SETTINGS}; SET LOCAL synchronous_commit = off; {self._render(*first)};
+                COMMIT; {_SETTINGS}; {self._render(*second)}"""
         )
 
     async def script(self, sql: str) -> list[Any]:
@@ -141,6 +145,9 @@ def _template(sql: str) -> tuple[str, set[str]]:
         return f"= ANY ({{{match[2]}}})" if match[1] else f"{{{match[2]}}}"
 
     names: set[str] = set()
+    if sql.startswith(BULK):
+        sql = f"""SET LOCAL jit = off; SET LOCAL enable_nestloop = off; {sql};
+                  SET LOCAL enable_nestloop TO DEFAULT"""
     return _PARAMETER.sub(placeholder, sql), names
 
 
@@ -158,12 +165,16 @@ async def _open(database: Database, name: str, *, blocking: bool) -> Any:
 async def connect(database: Database, name: str, *, blocking: bool) -> PostgresSql:
     connection = await _open(database, name, blocking=blocking)
     sql = PostgresSql(connection)
+    alarm = None if blocking else asyncio.get_running_loop().call_later(_GREETING_LIMIT, sql.sever)
     try:
         # A pooler makes up the process id that it greets a client with.
         sql.pooled = await sql.script("SELECT pg_backend_pid()") != [(connection.info.backend_pid,)]
     except BaseException:
         await sql.close()
         raise
+    finally:
+        if alarm is not None:
+            alarm.cancel()
     return sql
 
 

@@ -87,9 +87,8 @@ class DeadLetters:
                 await self._sql.atomically(
                     lanes.append(
                         subscription,
-                        """(SELECT id FROM recado.dead_letters WHERE id IN :ids
-                            EXCEPT SELECT id FROM recado.inbox WHERE id IN :ids) skipped
-                           JOIN recado.dead_letters d ON d.id = skipped.id
+                        """(SELECT id, seq FROM recado.dead_letters WHERE id IN :ids
+                            EXCEPT SELECT id, seq FROM recado.inbox WHERE id IN :ids) d
                            JOIN recado.outbox m ON m.seq = d.seq""",
                         order="d.id",
                         ids=ids,

@@ -6,7 +6,7 @@ from recado.errors import ConfigurationError
 from recado.messaging.records import Registration
 from recado.messaging.topics import matches
 from recado.stores.shared import lanes
-from recado.stores.shared.sql import Sql
+from recado.stores.shared.sql import BULK, Sql
 
 _FALLS_DUE = "coalesce(due_at, published_at)"
 _END_OF_TIME = 1e18
@@ -29,8 +29,11 @@ class History:
         self.routes = routes
         self._retained: list[str] | None = None
 
+    def routes_of(self, subscription: int) -> list[RouteRow]:
+        return [r for r in self.routes if r.subscription == subscription and r.removed_at is None]
+
     async def add_routes(self, subscription: int, created_at: float, wanted: Registration) -> None:
-        own = [r for r in self.routes if r.subscription == subscription and r.removed_at is None]
+        own = self.routes_of(subscription)
         new = [pattern for pattern in wanted.patterns if all(r.pattern != pattern for r in own)]
         if not new:
             return
@@ -121,10 +124,11 @@ class History:
             SELECT seq, topic, size, lane,
                    coalesce(due_at, max(published_at) OVER (ORDER BY seq)) AS turn
             FROM recado.outbox WHERE seq IN ({relayed} UNION SELECT seq {waiting})) m"""
+        append, parameters = lanes.append(subscription, messages, "m.turn, m.seq", **values)
         await sql.atomically(
             *(sql.stop_claims() if last else []),
-            lanes.append(subscription, messages, "m.turn, m.seq", **values),
+            (BULK + append, parameters),
             (f"DELETE {waiting}", values),
-            (f"DELETE FROM recado.untaken WHERE seq IN ({relayed})", values),
+            (f"{BULK} DELETE FROM recado.untaken WHERE seq IN ({relayed})", values),
             lanes.advance_all([subscription]),
         )

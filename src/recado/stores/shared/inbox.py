@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from recado.messaging.records import Buried, Claim, Claimed, Failure, Settlement
 from recado.stores.shared import lanes
 from recado.stores.shared.dead_letters import bury
-from recado.stores.shared.sql import Sql, Statement
+from recado.stores.shared.sql import BULK, Sql, Statement
 
 RELAY_BATCH = 2_000
 
@@ -59,7 +59,7 @@ class Inbox(ABC):
             return None
         # Pending again, in the same snapshot: a handler may just have finished and published.
         rows = await self._sql.read(
-            f"""SELECT subscription, topic FROM recado.inbox
+            f"""{BULK} SELECT subscription, topic FROM recado.inbox
                 WHERE subscription IN :subscriptions AND (
                     owner IS NOT NULL
                     OR ready_at IS NOT NULL AND (NOT postponed OR ready_at <= :now))
@@ -76,8 +76,7 @@ def _record(failure: Failure, owner: int) -> list[Statement]:
     if failure.fate == "dead":
         return bury(_OWNED, row, failure.error, failure.traceback, spent=1)
     if failure.fate == "outage":
-        # These come by the lane, and only a lane's head may be given a time.
-        change = "ready_at = CASE WHEN ready_at IS NOT NULL THEN :now + :wait END"
+        change = "ready_at = :now + :wait"
     else:
         # The worker has lived through it, so it need no longer run alone.
         change = """ready_at = :now + :wait, attempts = attempts + :spent, postponed = :postponed,

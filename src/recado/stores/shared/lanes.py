@@ -3,7 +3,7 @@
 Only a lane's first row may have a `ready_at`, so a claim never has to search for whose turn it is.
 """
 
-from recado.stores.shared.sql import Statement
+from recado.stores.shared.sql import BULK, Statement
 
 FIRST_ROWS = """
     SELECT min(id) FROM recado.inbox
@@ -12,7 +12,7 @@ FIRST_ROWS = """
 
 def advance_all(subscriptions: list[int]) -> Statement:
     """Make every lane's first row ready. It reads the whole inbox, and needs the lanes' lock."""
-    sql = f"""
+    sql = f"""{BULK}
         UPDATE recado.inbox SET ready_at = :now
         WHERE id IN ({FIRST_ROWS}) AND ready_at IS NULL AND owner IS NULL AND NOT dead"""
     return sql, {"subscriptions": subscriptions}

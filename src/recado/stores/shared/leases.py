@@ -77,13 +77,13 @@ class Leases(ABC):
     async def release(self, owner: int) -> None:
         await self._remove(owner, died=False)
 
-    async def take_over(self, service: str, own: int) -> list[Buried]:
-        buried = []
-        for worker in await self.workers():
-            lapsed = worker.service == service and worker.id != own and worker.expires_in < 0
-            if lapsed and await self._silence(worker):
-                buried += await self._remove(worker.id, died=True)
-        return buried
+    async def lapsed(self, service: str) -> list[int]:
+        return [w.id for w in await self.workers() if w.service == service and w.expires_in < 0]
+
+    async def take_over(self, owner: int) -> list[Buried]:
+        worker = await self._if_lapsed(owner)
+        silenced = worker is not None and await self._silence(worker)
+        return await self._remove(owner, died=True) if silenced else []
 
     async def isolate(self, owner: int, message: int | None) -> None:
         await self._sql.write(
@@ -106,10 +106,13 @@ class Leases(ABC):
             ),
         )
 
+    async def _if_lapsed(self, owner: int) -> WorkerRow | None:
+        return next((w for w in await self.workers() if w.id == owner and w.expires_in < 0), None)
+
     async def _remove(self, owner: int, *, died: bool) -> list[Buried]:
         sql = self._sql
         async with sql.transaction():
-            if died and not any(w.id == owner and w.expires_in < 0 for w in await self.workers()):
+            if died and not await self._if_lapsed(owner):
                 return []
             # Deleting waits for a claim in flight, and makes any later one fail.
             removed = await sql.atomically(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from recado.stores.shared.sql import Sql
+from recado.stores.shared.sql import BULK, Sql
 
 
 class Reports:
@@ -20,8 +20,8 @@ class Reports:
     async def counts(self) -> list[tuple[str, Any, Any, int, float]]:
         """State, subscription id or topic, count and the oldest's age, all from one snapshot."""
         return await self._sql.read(
-            """SELECT state, subscription, counted.topic, total,
-                      :now - coalesce(m.due_at, m.published_at)
+            f"""{BULK} SELECT state, subscription, topic, total, :now - (
+                   SELECT coalesce(due_at, published_at) FROM recado.outbox WHERE seq = counted.seq)
                FROM (
                    SELECT CASE WHEN i.owner IS NOT NULL THEN 'running'
                                WHEN i.id > blocked.id THEN 'held'
@@ -43,5 +43,5 @@ class Reports:
                    UNION ALL
                    SELECT 'untaken', NULL, topic, count(*), min(seq)
                    FROM recado.untaken GROUP BY topic
-               ) counted JOIN recado.outbox m ON m.seq = counted.seq"""
+               ) counted"""
         )

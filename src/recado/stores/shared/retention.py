@@ -1,6 +1,6 @@
 """Removing messages that are old, and that every subscription has finished."""
 
-from recado.stores.shared.sql import Sql
+from recado.stores.shared.sql import BULK, Sql
 
 _STRETCH = 10_000
 
@@ -35,7 +35,7 @@ class Retention:
             await self._sql.atomically(
                 *self._sql.lock("history"),
                 (
-                    f"""DELETE FROM recado.outbox WHERE {stretch} AND seq IN (
+                    f"""{BULK} DELETE FROM recado.outbox WHERE {stretch} AND seq IN (
                             SELECT seq FROM recado.outbox
                             WHERE {stretch} AND coalesce(due_at, published_at) < :cutoff
                             EXCEPT SELECT seq FROM recado.untaken WHERE {stretch}

@@ -9,6 +9,10 @@ from collections.abc import Collection, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal
 
+BULK = "/* bulk */"
+"""Starts a statement that joins whole tables. Their statistics may date from when they were empty,
+so it must not be planned as a nested loop."""
+
 Statement = tuple[str, Mapping[str, Any]]
 Lock = Literal["lanes", "lanes, shared", "history"]
 """Who adds to lanes takes "lanes"; who advances them shares it, so neither can miss the other's

@@ -49,7 +49,8 @@ class Subscriptions:
                     )
                 await self._update(row, registration, retention)
                 await history.add_routes(row.id, row.created_at, registration)
-                found.append(Registered(row.id, row.uid))
+                routed = {route.pattern for route in history.routes_of(row.id)}
+                found.append(Registered(row.id, row.uid, sorted(routed - {*registration.patterns})))
         return found
 
     async def remove(self, service: str | None, name: str, pattern: str | None) -> int:
