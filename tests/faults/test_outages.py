@@ -15,7 +15,7 @@ OUTAGE = 3 * LEASE
 @pytest.mark.parametrize("handle", ["psycopg", "asyncpg", "session", "django"])
 def test_postgres_is_restarted_and_crashed_under_load(own_postgres, processes, handle):
     stage = Stage(own_postgres.url, processes)
-    workers = [stage.worker(Subscription(handle, pause=0.01)) for _ in range(2)]
+    workers = [stage.worker(Subscription(handle, pause=0.025)) for _ in range(2)]
     stage.wait_for_workers(2)
 
     for published, crash in ((0, False), (500, True)):
