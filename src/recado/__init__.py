@@ -14,12 +14,14 @@ from recado.errors import (
 from recado.messaging.bus import Bus
 from recado.messaging.event import event
 from recado.messaging.message import Message
+from recado.messaging.registry import Handlers
 from recado.messaging.subscription import Redelivery
 
 __all__ = [
     "Bus",
     "ConfigurationError",
     "DatabaseUnavailable",
+    "Handlers",
     "Message",
     "PermanentError",
     "PublishError",

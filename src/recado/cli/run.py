@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated
@@ -23,6 +24,9 @@ _EXIT_LIMIT = 4.5
 
 def run(
     target: Annotated[str, typer.Argument(help="The bus, as module:name.", show_default=False)],
+    factory: Annotated[
+        bool, typer.Option("--factory", help="TARGET is a function that returns the bus.")
+    ] = False,
     drain: Annotated[
         bool,
         typer.Option("--drain", help="Exit once all is done, dead, held, delayed or postponed."),
@@ -37,6 +41,7 @@ def run(
     ] = 30.0,
 ) -> None:
     """Relay and handle messages until SIGTERM or Ctrl-C."""
+    target += "()" if factory and not target.endswith("()") else ""
     running = import_bus(target).running(only=only, grace=grace)
     # After the import, so that the application's own logging set-up wins.
     if not logging.getLogger("recado").hasHandlers():
@@ -85,25 +90,29 @@ async def _serve(running: Running, drain: bool, grace: float) -> int:
 
         loop.add_reader(int(pipe), orphaned)
 
+    working = asyncio.current_task()
+    assert working is not None
     stop = asyncio.ensure_future(asked_to_stop.wait())
-    starting = asyncio.ensure_future(running.__aenter__())
-    await asyncio.wait([starting, stop], return_when=asyncio.FIRST_COMPLETED)
-    if not starting.done():
-        starting.cancel()
-        await asyncio.wait([starting], timeout=1)
+    # One task enters and leaves, as a lifespan's cancel scopes require.
+    stop.add_done_callback(cancel_the_start := lambda _: working.cancel())
+    started = False
+    try:
+        async with running:
+            started = True
+            stop.remove_done_callback(cancel_the_start)
+            worker = running._worker
+            work = asyncio.ensure_future(worker.drained() if drain else worker.failure())
+            await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
+            succeeded = work.exception() is None if work.done() else not drain
+            work.cancel()
+        return 0 if succeeded else 1
+    except asyncio.CancelledError:
         return int(drain)
-    if error := starting.exception():
-        stop.cancel()
-        if not (pipe and isinstance(error, RecadoError)):
-            raise error
-        complain(str(error))
+    except Exception as error:
+        if started or not pipe:
+            raise
+        complain(str(error) if isinstance(error, RecadoError) else traceback.format_exc())
         return CANNOT_START
-
-    worker = running._worker
-    work = asyncio.ensure_future(worker.drained() if drain else worker.failure())
-    await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
-    succeeded = work.exception() is None if work.done() else not drain
-    work.cancel()
-    stop.cancel()
-    await running.__aexit__()
-    return 0 if succeeded else 1
+    finally:
+        stop.remove_done_callback(cancel_the_start)
+        stop.cancel()

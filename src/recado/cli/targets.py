@@ -1,5 +1,6 @@
 """Turning TARGET into a bus or a database."""
 
+import inspect
 import os
 import re
 import sys
@@ -13,7 +14,10 @@ from recado.messaging.bus import Bus
 from recado.operations import Operator
 
 Target = Annotated[
-    str, typer.Argument(help="A bus, as module:name, or a database URL.", show_default=False)
+    str,
+    typer.Argument(
+        help="A bus, as module:name or module:function(), or a database URL.", show_default=False
+    ),
 ]
 
 
@@ -23,7 +27,7 @@ def operator_for(target: str) -> Operator:
 
 def import_bus(target: str) -> Bus:
     # The target is not quoted back: a mistyped URL may hold a password.
-    found = re.fullmatch(r"(?:\./)?(\w[\w./-]*?)(?:\.py)?(?::([\w.]+))?", target.strip())
+    found = re.fullmatch(r"(?:\./)?(\w[\w./-]*?)(?:\.py)?(?::([\w.]+))?(\(\))?", target.strip())
     if found is None:
         raise ConfigurationError("Name the bus as module:name, for example app:bus.")
     module, path = found[1].replace("/", "."), found[2] or "bus"
@@ -41,6 +45,13 @@ def import_bus(target: str) -> Bus:
         if not hasattr(bus, name):
             raise ConfigurationError(f"The module {module!r} has no {path!r}.")
         bus = getattr(bus, name)
+    if found[3] and callable(bus):
+        bus, path = bus(), f"{path}()"
+    elif inspect.isroutine(bus):
+        raise ConfigurationError(
+            f"{module}:{path} is a function. To call it, write '{module}:{path}()', or give "
+            "`recado run` --factory."
+        )
     if not isinstance(bus, Bus):
         raise ConfigurationError(f"{module}:{path} is a {type(bus).__name__}, not a recado.Bus.")
     return bus

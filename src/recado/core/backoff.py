@@ -3,7 +3,11 @@
 import random
 
 
-def full_jitter(failures: int, base: float, cap: float) -> float:
-    """A wait drawn uniformly from [0, min(cap, base·2ⁿ)], where n + 1 tries have failed."""
+def ceiling(failures: int, base: float, cap: float) -> float:
+    """min(cap, base·2ⁿ), where n + 1 tries have failed."""
     doublings = min(failures - 1, 128)  # a float overflows past 1,023
-    return random.uniform(0, min(cap, base * 2.0**doublings))
+    return min(cap, base * 2.0**doublings)
+
+
+def full_jitter(failures: int, base: float, cap: float) -> float:
+    return random.uniform(0, ceiling(failures, base, cap))

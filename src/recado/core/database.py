@@ -10,6 +10,8 @@ from recado.errors import ConfigurationError
 
 Dialect = Literal["postgresql", "sqlite"]
 
+IN_MEMORY = ":memory:"
+
 _EXAMPLES = "postgresql://user:password@host/name or sqlite:///file.db"
 _HOSTS = re.compile(r"((\[.*?\]|[^:,]*+)(:\d*+)?+(,|$))*+")
 _SECRETS = ("password", "sslpassword")
@@ -28,7 +30,9 @@ class Database:
     driver: str = ""
     """The driver that the URL names for SQLAlchemy, if any."""
     engine: Any = field(default=None, repr=False)
-    django_alias: str = "default"
+    sessions: tuple[Any, ...] = field(default=(), repr=False)
+    """The application's session makers."""
+    django_alias: str | None = None
 
     def redact(self, text: str) -> str:
         for name in _SECRETS:
@@ -57,6 +61,22 @@ def locate(source: Any) -> Database:
     )
 
 
+def session_makers(given: Any) -> tuple[Any, ...]:
+    makers = given if isinstance(given, tuple | list) else () if given is None else (given,)
+    makers = tuple(getattr(maker, "session_factory", maker) for maker in makers)
+    for maker in makers:
+        if not hasattr(maker, "kw"):
+            raise ConfigurationError(
+                f"sessions must be a sessionmaker or an async_sessionmaker, not {maker!r}."
+            )
+        if maker.kw.get("binds"):
+            raise ConfigurationError(
+                "This sessionmaker has binds=, so some writes would go around the handler's "
+                "transaction. Pass one that is bound to the bus's database alone."
+            )
+    return makers
+
+
 def _from_url(url: str) -> Database:
     scheme, separator, rest = url.strip().partition("://")
     name, _, driver = scheme.lower().partition("+")
@@ -81,9 +101,7 @@ def _from_url(url: str) -> Database:
 def _sqlite(path: str) -> Database:
     path = path.removeprefix("file:")
     if path in ("", ":memory:") or path.startswith("memorydb"):
-        raise ConfigurationError(
-            "Workers cannot share an in-memory SQLite database. Use a file: sqlite:///file.db."
-        )
+        return Database("sqlite", IN_MEMORY)
     return Database("sqlite", os.path.abspath(path))
 
 

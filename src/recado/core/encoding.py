@@ -60,6 +60,13 @@ def codec_for(cls: type) -> Codec:
     return Codec(cls)
 
 
+def to_json(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value, enc_hook=_write_nested_model)
+    except (TypeError, ValueError) as error:
+        raise EncodingError(str(error)) from None
+
+
 def _is_model(cls: object) -> bool:
     return hasattr(cls, "__pydantic_validator__")
 

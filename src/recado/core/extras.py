@@ -12,6 +12,7 @@ _EXTRA_OF = {
     "greenlet": "sqlalchemy",
     "aiosqlite": "sqlalchemy",
     "django": "django",
+    "cronsim": "schedules",
 }
 
 

@@ -33,7 +33,7 @@ class DjangoHandle(Handle):
 
     @classmethod
     async def open(cls, database: Database, *, pooled: bool) -> Self:
-        connection = connections.create_connection(database.django_alias)
+        connection = connections.create_connection(database.django_alias or "default")
         options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
         connection.settings_dict = {
             **connection.settings_dict,

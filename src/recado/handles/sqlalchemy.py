@@ -74,8 +74,8 @@ class SqlAlchemyHandle(Handle):
     """Those that it can use on PostgreSQL, the default first."""
     _sqlite_driver = "pysqlite"
 
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
+    def __init__(self, engine: Any, maker: Any) -> None:
+        self._maker = maker
         # An application's engine lends its settings and events, but not a place in its pool.
         sync_engine: Engine = getattr(engine, "sync_engine", engine)
         apart = sync_engine.pool.recreate().connect()
@@ -99,14 +99,15 @@ class SqlAlchemyHandle(Handle):
 
     @classmethod
     async def open(cls, database: Database, *, pooled: bool) -> Self:
-        engine = database.engine
+        maker = session_maker(database, blocking=cls.blocking)
+        engine = (maker and maker.kw.get("bind")) or database.engine
         if engine is None or engine.dialect.is_async is cls.blocking:
             if database.dialect == "sqlite":
                 driver = cls._sqlite_driver
             else:
                 driver = database.driver if database.driver in cls._drivers else cls._drivers[0]
             engine = _own_engine(cls._create_engine, database, driver, pooled)
-        return await cls._run(cls, engine)
+        return await cls._run(cls, engine, maker)
 
     _create_engine: Callable[..., Any] = staticmethod(create_engine)
 
@@ -126,7 +127,7 @@ class SqlAlchemyHandle(Handle):
     def lend(self, annotation: Any) -> Any:
         if issubclass(annotation, Connection):
             return self._connection
-        session = self._open_session(annotation, Session, self._connection)
+        session = open_session(self._maker, annotation, Session, self._connection, "control_fully")
         self._session = session
         return session
 
@@ -141,11 +142,6 @@ class SqlAlchemyHandle(Handle):
 
     async def close(self) -> None:
         await self._run(self._connection.invalidate)
-
-    @staticmethod
-    def _open_session(annotation: Any, base: type, bind: Any) -> Any:
-        kind = annotation if issubclass(annotation, base) else base
-        return kind(bind, join_transaction_mode="control_fully", expire_on_commit=False)
 
     def _commit(self, last: str, value: str) -> None:
         connection, session = self._connection, self._session
@@ -172,6 +168,18 @@ class SqlAlchemyHandle(Handle):
         session, self._session = self._session, None
         if session is not None:
             session.close()
+
+
+def session_maker(database: Database, *, blocking: bool) -> Any:
+    """The application's own, if it gave one of this kind."""
+    return next((m for m in database.sessions if issubclass(m.class_, Session) is blocking), None)
+
+
+def open_session(maker: Any, annotation: Any, base: type, bind: Any, joining: str) -> Any:
+    if maker is not None:
+        return maker(bind=bind, join_transaction_mode=joining)
+    kind = annotation if issubclass(annotation, base) else base
+    return kind(bind, join_transaction_mode=joining, expire_on_commit=False)
 
 
 def join(db: Session | Connection, dialect: Dialect, statement: str, value: str) -> None:

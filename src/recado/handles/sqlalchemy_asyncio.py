@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import (
 from sqlalchemy.util import greenlet_spawn
 
 from recado.core.database import Dialect
-from recado.handles.sqlalchemy import SqlAlchemyHandle, join
+from recado.handles.sqlalchemy import SqlAlchemyHandle, join, open_session
 
 T = TypeVar("T")
 
@@ -23,8 +23,8 @@ class AsyncSqlAlchemyHandle(SqlAlchemyHandle):
     _sqlite_driver = "aiosqlite"
     _create_engine = staticmethod(create_async_engine)
 
-    def __init__(self, engine: Any) -> None:
-        super().__init__(engine)
+    def __init__(self, engine: Any, maker: Any) -> None:
+        super().__init__(engine, maker)
         self._async_connection = AsyncConnection(engine, self._connection)
 
     @staticmethod
@@ -39,6 +39,8 @@ class AsyncSqlAlchemyHandle(SqlAlchemyHandle):
     def lend(self, annotation: Any) -> Any:
         if issubclass(annotation, AsyncConnection):
             return self._async_connection
-        session = self._open_session(annotation, AsyncSession, self._async_connection)
+        session = open_session(
+            self._maker, annotation, AsyncSession, self._async_connection, "control_fully"
+        )
         self._session = session.sync_session
         return session

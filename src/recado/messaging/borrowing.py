@@ -2,24 +2,35 @@
 
 import asyncio
 import threading
+from collections.abc import Awaitable
 from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from recado.messaging.delivery import Delivery
 from recado.messaging.handle import Handle
 from recado.messaging.pool import Permit
+from recado.messaging.store import Contention
 
 if TYPE_CHECKING:
-    from recado.messaging.worker import Worker
+    from recado.messaging.consumer import Consumer
 
 _TURN = 0.02  # how long a slot keeps a connection from message to message while others wait
 
 
 class Borrowed:
-    def __init__(self, worker: "Worker", subscription: str) -> None:
-        self._worker = worker
-        self._subscription = subscription
+    """A worker's `Lender`."""
+
+    _handle: Handle
+
+    def __init__(self, consumer: "Consumer") -> None:
+        self._consumer = consumer
+        self._worker = consumer.worker
+        self._transactions = self._worker.store.transactions
+        self.subscription_uid = consumer.uid
+        self.dialect = self._worker.store.database.dialect
+        self._contention: Contention = "wait"
         self.permit: Permit | None = None
         self.revoked = False
         self._handover = threading.Lock()
@@ -29,19 +40,37 @@ class Borrowed:
         permit = self.permit
         return bool(permit and self._worker.pool.waiting and monotonic() - permit.since > _TURN)
 
-    async def borrow(self, kind: type[Handle]) -> Handle:
-        """The connection, which is kept between deliveries to save a trip through the pool."""
+    async def begin(self, kind: type[Handle], delivery: Delivery) -> None:
+        # The connection is kept between deliveries, to save a trip through the pool.
         worker, permit = self._worker, self.permit
         if permit is None:
-            asking = worker.pool.acquire(self._subscription, kind)
+            asking = worker.pool.acquire(self._consumer.name, kind)
             if kind.blocking:
                 permit = asyncio.run_coroutine_threadsafe(asking, worker.loop).result()
             else:
                 permit = await asking
             self.permit = permit
         if permit.handle is None:
-            permit.handle = await worker.store.transactions.open(kind, worker.session_name())
-        return permit.handle
+            permit.handle = await self._transactions.open(kind, worker.session_name())
+        self._handle = permit.handle
+        self._contention = self._consumer.contention() if len(delivery.rows) > 1 else "wait"
+        owner = delivery.job.owner
+        await self._transactions.begin(self._handle, owner, delivery.ids(), self._contention)
+
+    def set_local(self, settings: dict[str, str]) -> Awaitable[None]:
+        return self._transactions.set_local(self._handle, settings)
+
+    def lend(self, annotation: Any) -> Any:
+        return self._handle.lend(annotation)
+
+    def commit(self, delivery: Delivery, *, last: bool) -> Awaitable[None]:
+        job = delivery.job
+        at_hand = job.next + len(delivery.rows) < len(job.rows) or self._consumer.buffer
+        chain = not last and bool(at_hand) and not self.overdue()
+        return self._transactions.commit(self._handle, job.owner, delivery.ids(), chain=chain)
+
+    def backed_out(self, error: BaseException) -> bool:
+        return self._contention == "back out" and self._transactions.contended(error)
 
     async def roll_back(self) -> bool:
         """Whether the connection survived."""
@@ -51,7 +80,7 @@ class Borrowed:
         if not self.revoked:
             with suppress(Exception):
                 if not handle.broken:
-                    await self._worker.store.transactions.rollback(handle)
+                    await self._transactions.rollback(handle)
                     return True
             self._worker.lost_connection(handle.name)
         await self._close()
@@ -83,7 +112,7 @@ class Borrowed:
             if permit is not None and permit.handle is not None:
                 worker.sessions_to_end.append(permit.handle.name)
                 aborted = self._aborted = Future()
-                aborting = worker.spawn(worker.store.transactions.abort(permit.handle))
+                aborting = worker.spawn(self._transactions.abort(permit.handle))
                 aborting.add_done_callback(lambda _: aborted.set_result(None))
 
     async def _close(self) -> None:

@@ -1,40 +1,32 @@
 """`recado.Bus`: one service's way to publish and to handle messages."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from recado.core import settings
 from recado.core.coroutines import drive
-from recado.core.database import locate
+from recado.core.database import locate, session_makers
 from recado.core.settings import Duration
 from recado.errors import ConfigurationError
-from recado.messaging.handler import Handler
-from recado.messaging.outbox import MAX_BYTES_PER_CALL, Outbox
+from recado.messaging.hooks import Hook
+from recado.messaging.outbox import MAX_BYTES_PER_CALL, HeaderHook, Outbox
+from recado.messaging.registry import Handlers
+from recado.messaging.resources import Lifespan
+from recado.messaging.signatures import is_async, name_of
 from recado.messaging.store import Store, store_for
-from recado.messaging.subscription import (
-    OnDead,
-    Options,
-    Redelivery,
-    Route,
-    Start,
-    Subscription,
-    as_list,
-    check_name,
-)
-from recado.messaging.topics import check_topic
+from recado.messaging.subscription import Declaration, as_list, check_name
 
 if TYPE_CHECKING:
     from recado.messaging.running import Running
 
 F = TypeVar("F", bound=Callable[..., Any])
+H = TypeVar("H", bound=HeaderHook)
 
-_DEFAULT_REDELIVERY = Redelivery()
 
-
-class Bus:
+class Bus(Handlers):
     """Creating one opens no connection and starts no thread.
 
     Args:
@@ -45,6 +37,8 @@ class Bus:
         max_connections: The most that a worker process opens, recado's own included.
         max_message_size: In bytes of JSON, payload and headers together.
         listen_url: A direct URL for wake-ups, when `database` goes through PgBouncer.
+        sessions: The application's `sessionmaker` or `async_sessionmaker`, or a tuple of both.
+        lifespan: A generator or context manager that yields what handlers ask for by type.
     """
 
     def __init__(
@@ -57,11 +51,15 @@ class Bus:
         max_connections: int = 20,
         max_message_size: int = 2**20,
         listen_url: str | None = None,
+        sessions: Any = None,
+        lifespan: Lifespan | None = None,
     ) -> None:
+        super().__init__()
         self.service = check_name("service", service)
-        self._database = locate(database)
-        self._listen_at = self._database if listen_url is None else locate(listen_url)
-        if self._listen_at.dialect != self._database.dialect:
+        self._source = database
+        self._database = replace(locate(database), sessions=session_makers(sessions))
+        self._listen_at = None if listen_url is None else locate(listen_url)
+        if self._listen_at and self._listen_at.dialect != self._database.dialect:
             raise ConfigurationError("listen_url must lead to the same PostgreSQL database.")
         self._lease = settings.seconds("lease", lease)
         self._retention = settings.seconds("retention", retention)
@@ -69,22 +67,27 @@ class Bus:
         self._max_message_size = settings.count(
             "max_message_size", max_message_size, most=MAX_BYTES_PER_CALL
         )
-        self._subscriptions: dict[str, Subscription] = {}
+        if lifespan is not None and not callable(lifespan):
+            raise ConfigurationError("lifespan must be a function that yields the resources.")
+        self._lifespan = lifespan
+        self._hooks: list[Hook] = []
+        self._header_hooks: list[HeaderHook] = []
 
     def __repr__(self) -> str:
         return f"<Bus {self.service!r} on {self._database.location}>"
 
-    @cached_property
-    def _store(self) -> Store:
+    def _new_store(self) -> Store:
+        if self._database.django_alias:  # Django's test runner changes which database it names
+            self._database = replace(locate(self._source), sessions=self._database.sessions)
         return store_for(self._database)
 
     @cached_property
     def _outbox(self) -> Outbox:
-        return Outbox(self._store, self.service, self._max_message_size)
+        return Outbox(self._new_store(), self.service, self._max_message_size, self._header_hooks)
 
     def migrate(self) -> None:
         """Create or upgrade recado's tables. Safe to repeat, and from many processes at once."""
-        session = drive(self._store.connect("recado migrate", blocking=True, create=True))
+        session = drive(self._new_store().connect("recado migrate", blocking=True, create=True))
         try:
             drive(session.schema.migrate())
         finally:
@@ -110,61 +113,20 @@ class Bus:
         """`publish`, for an async handle."""
         return await self._outbox.publish(db, events, delay, headers, False)
 
-    def subscribe(
-        self,
-        name: str,
-        *,
-        topics: str | Sequence[str] | None = None,
-        redeliver: Redelivery = _DEFAULT_REDELIVERY,
-        timeout: Duration | None = 300.0,
-        batch: int | None = None,
-        concurrency: int | None = None,
-        serial: bool | None = None,
-        on_dead: OnDead | None = None,
-        formerly: str | Sequence[str] | None = None,
-        start: Start | None = None,
-    ) -> Callable[[F], F]:
-        """Decorate a handler, which says what it needs by its annotations.
+    def around(self, function: F) -> F:
+        """Decorate a generator that wraps every delivery, which runs at its `yield`.
 
-        Handlers that share a `name` share the settings from `concurrency` on; give each once.
-
-        Args:
-            name: The subscription. Each gets its own copy of a message.
-            topics: Patterns such as "orders.*", for a handler that takes the raw `Message`.
-            redeliver: How often a failing message is tried, and how long it waits.
-            timeout: An attempt's time limit; None for none.
-            batch: The most messages in a `list[Event]`: 500.
-            concurrency: Handlers running at once, per process: 8.
-            serial: Handle all messages one at a time and in order, whatever their keys.
-            on_dead: Whether a dead letter's key waits with it ("hold") or goes on ("skip").
-            formerly: The subscription's earlier name, whose progress it keeps.
-            start: Where a new subscription begins: "oldest", "now" or a time.
+        It asks for `Message`, `list[Message]` or resources by its annotations.
         """
-        if callable(name):
-            raise ConfigurationError('A subscription needs a name: @bus.subscribe("kitchen").')
-        if "*" in check_name("The subscription's name", name):
-            raise ConfigurationError(
-                f'The first argument is a name. For a pattern: subscribe("audit", topics={name!r}).'
-            )
-        if not isinstance(redeliver, Redelivery):
-            raise ConfigurationError("redeliver must be a recado.Redelivery(attempts=...).")
-        patterns = [check_topic(pattern, pattern=True) for pattern in as_list(topics)]
-        limit = math.inf if timeout is None else settings.seconds("timeout", timeout)
-        size = 500 if batch is None else settings.count("batch", batch, most=10_000)
-        options = Options(concurrency, serial, on_dead, as_list(formerly) or None, start)
+        self._hooks.append(Hook(function))
+        return function
 
-        def register(function: F) -> F:
-            handler = Handler(function, patterns, self._database.dialect, self)
-            if batch is not None and not handler.batch:
-                raise ConfigurationError(f"With batch=, {handler.name} must take a list[Event].")
-            subscription = self._subscriptions.get(name) or Subscription(name)
-            subscription.add(
-                Route(handler, redeliver, limit, size if handler.batch else 1), options
-            )
-            self._subscriptions[name] = subscription
-            return function
-
-        return register
+    def headers(self, function: H) -> H:
+        """Decorate a function whose result is added to the headers at every `publish`."""
+        if is_async(function):
+            raise ConfigurationError(f"The header hook {name_of(function)} must be a plain def.")
+        self._header_hooks.append(function)
+        return function
 
     def running(
         self, *, only: str | Sequence[str] | None = None, grace: Duration = 30.0
@@ -188,3 +150,8 @@ class Bus:
         running = self.running(only=only)
         async with running:
             await running._worker.drained()
+
+    def _declare(self, name: str, declaration: Declaration) -> None:
+        for handler in declaration.handlers:
+            handler.handle_of(handler.db_annotation, self._database.dialect)
+        super()._declare(name, declaration)

@@ -17,9 +17,10 @@ from recado.errors import DatabaseUnavailable
 from recado.messaging.failures import Judge, announce
 from recado.messaging.job import Job, share_out, weight
 from recado.messaging.records import Claim, Claimed, Registered, Settlement
+from recado.messaging.routing import Router
 from recado.messaging.slot import Slot
 from recado.messaging.store import Contention, LeaseLost, Session
-from recado.messaging.subscription import Route, Subscription
+from recado.messaging.subscription import Subscription
 
 if TYPE_CHECKING:
     from recado.messaging.worker import Worker
@@ -35,33 +36,20 @@ _MAX_STUCK_THREADS = 64
 _SUSPECT_AFTER = 2  # interruptions
 
 
-class Routes(dict[str, Route]):
-    """The route of each topic met so far."""
-
-    def __init__(self, subscription: Subscription) -> None:
-        self._subscription = subscription
-
-    def __missing__(self, topic: str) -> Route:
-        route = self._subscription.route_for(topic)
-        assert route is not None, "a claim takes only topics that have a handler"
-        self[topic] = route
-        return route
-
-
 class Consumer:
-    def __init__(self, worker: "Worker", subscription: Subscription, identity: Registered) -> None:
+    def __init__(
+        self, worker: "Worker", subscription: Subscription, router: Router, identity: Registered
+    ) -> None:
         self.worker = worker
-        self.subscription = subscription
         self.name = subscription.name
         self.id, self.uid = identity.id, identity.uid
         self.batch = subscription.batch
-        self.routes = Routes(subscription)
+        self.router = router
         self.judge = Judge(subscription.name, worker.outages)
         self.buffer: deque[Job] = deque()
         self.in_hand: set[Job] = set()
         """Claimed and not yet settled, wherever they are."""
         self.slots: list[Slot] = []
-        self._patterns = list(subscription.routes)
         self._concurrency = subscription.concurrency
         self._resting: list[Slot] = []
         self._stuck: list[Slot] = []
@@ -216,7 +204,9 @@ class Consumer:
             wanted, max(_MAX_RESERVE, self.batch), max(0, max_bytes) // self._bytes_each + 1
         )
         lease = worker.lease
-        return Claim(lease.owner, 0, self.id, self._patterns, limit, max(1, max_bytes), self._after)
+        return Claim(
+            lease.owner, 0, self.id, self.router.interests, limit, max(1, max_bytes), self._after
+        )
 
     async def _claim(self, claim: Claim) -> None:
         worker = self.worker

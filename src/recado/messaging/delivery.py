@@ -1,26 +1,53 @@
 """A delivery: one call of a handler, and the transaction that marks its messages done.
 
 It is one coroutine for both kinds of handler. The event loop awaits it; a plain def's thread
-drives it, over handles that block instead of suspending.
+drives it, over handles that block instead of suspending; the testing kit runs it over savepoints.
 """
 
 import inspect
 import math
+from collections.abc import Awaitable, Coroutine
+from contextlib import AsyncExitStack
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from recado.core.database import Dialect
 from recado.core.encoding import EncodingError
-from recado.errors import PermanentError, Timeout, TransactionError
+from recado.errors import PermanentError, RecadoError, Timeout, TransactionError
 from recado.messaging.handle import SUPPORTED, Handle
 from recado.messaging.job import Job
 from recado.messaging.message import Message
 from recado.messaging.outbox import cause
 from recado.messaging.records import Claimed
-from recado.messaging.store import Contention, LeaseLost
-from recado.messaging.subscription import Route
+from recado.messaging.routing import Route
+from recado.messaging.store import LeaseLost
 
-if TYPE_CHECKING:
-    from recado.messaging.slot import Slot
+
+class Expired(RecadoError):
+    """The message's turn came too late."""
+
+
+class Lender(Protocol):
+    """Where a delivery gets its transaction."""
+
+    subscription_uid: str
+    dialect: Dialect
+    revoked: bool
+    """The attempt has been given up from outside, and must not commit."""
+
+    async def begin(self, kind: type[Handle], delivery: "Delivery") -> None: ...
+
+    def set_local(self, settings: dict[str, str]) -> Awaitable[None]: ...
+
+    def lend(self, annotation: Any) -> Any: ...
+
+    def commit(self, delivery: "Delivery", *, last: bool) -> Awaitable[None]:
+        """Commit with the mark. Unless `last`, the connection may go on to the next message."""
+
+    async def roll_back(self) -> bool:
+        """Whether the connection survived."""
+
+    async def give_back(self) -> None: ...
 
 
 class Delivery:
@@ -29,74 +56,49 @@ class Delivery:
     unreachable = False
     """No transaction could be begun, which is no fault of the message."""
     disconnected = False
-    contention: Contention = "wait"
-    _handle: Handle | None = None
+    _in_transaction = False
+    _settings: dict[str, str] | None = None
     _broke: BaseException | None = None
     _over = False
 
-    def __init__(
-        self, slot: "Slot", job: Job, rows: list[Claimed], route: Route, now: float
-    ) -> None:
-        self._slot = slot
-        self._job = job
+    def __init__(self, lender: Lender, job: Job, rows: list[Claimed], route: Route, now: float):
+        self.lender = lender
+        self.job = job
         self.rows = rows
         self.route = route
         self.handler = route.handler
         self.deadline = now + route.timeout
 
-    @property
-    def subscription_uid(self) -> str:
-        return self._slot.consumer.uid
-
-    async def run(self) -> BaseException | None:
+    def run(self) -> Coroutine[Any, Any, BaseException | None]:
         """Call the handler, and return what went wrong, if anything."""
-        handler, rows = self.handler, self.rows
-        try:
-            if handler.batch:
-                events: Any = [self._decode(row) for row in rows]
-                message: Any = handler.wants_message and [Message(row, self) for row in rows]
-            else:
-                events = self._decode(rows[0])
-                message = handler.wants_message and Message(rows[0], self)
-            cause.set(rows[0] if len(rows) == 1 else None)
-            db = None
-            if handler.handle is not None:
-                db = await self._begin(handler.handle, handler.db_annotation)
+        return self._run_within_hooks() if self.route.hooks else self._run()
 
-            result = handler.call(events, message, db)
-            if not handler.blocking:
-                await result
-            elif result is not None and inspect.isawaitable(result):
-                getattr(result, "close", bool)()
-                raise PermanentError(
-                    f"{handler.name} is a plain def that returned something to await, so its work "
-                    "never ran. Make it, and any decorator around it, an async def."
-                )
-
-            if db is not None:
-                await self._commit(chain=self._slot.has_more(self._job, len(rows)))
-            elif self._handle is not None:
-                raise TransactionError("The handler returned inside message.transaction().")
-            # A handler that swallowed the failure of its transaction has not done its work.
-            return self._broke
-        except BaseException as error:
-            if self._handle is not None and not isinstance(error, GeneratorExit):
-                await self._roll_back()
-            return error
-        finally:
-            self._over = True
+    def ids(self) -> list[int]:
+        # Earlier messages of the job go with it: after a crash they must not run again, later.
+        return self.job.finished + [row.id for row in self.rows]
 
     def timeout(self) -> Timeout:
         return Timeout(f"{self.handler.name} ran past its time limit of {self.route.timeout:g} s.")
 
+    def set_local(self, name: str, value: str) -> None:
+        if self._in_transaction or self.committed:
+            raise TransactionError(
+                "The transaction has already begun. Call set_local() in an @bus.around hook, or "
+                "before message.transaction()."
+            )
+        if not (isinstance(name, str) and isinstance(value, str)):
+            raise TypeError(f"set_local() takes a name and a value as text, not {type(value)}.")
+        self._settings = {**(self._settings or {}), name: value}
+
     async def begin_block(self, annotation: Any) -> Any:
         """Enter `message.transaction(annotation)`."""
-        if self._over or self.committed or self._handle is not None:
+        if self._over or self.committed or self._in_transaction:
             raise TransactionError(
                 "A delivery commits one transaction, before its handler returns. Take `db` or "
-                "enter message.transaction() once, not both."
+                "enter message.transaction() once, not both. On a Django bus, subscribe with "
+                "atomic=False to begin it yourself."
             )
-        kind = self.handler.handle_of(annotation)
+        kind = self.handler.handle_of(annotation, self.lender.dialect)
         if kind is None:
             raise TransactionError(f"message.transaction() takes the class of {SUPPORTED}.")
         self._broke = None
@@ -110,34 +112,96 @@ class Delivery:
     async def end_block(self, error: BaseException | None) -> None:
         try:
             if error is None:
-                await self._commit(chain=False)
+                await self._commit(last=True)
         except BaseException as failure:
             self._broke = failure
             raise
         finally:
-            if self._handle is not None:
+            if self._in_transaction:
                 await self._roll_back()
             if self.disconnected:
                 self._broke = self._broke or error
-            await self._slot.connection.give_back()
+            await self.lender.give_back()
+
+    async def _run_within_hooks(self) -> BaseException | None:
+        messages = [Message(row, self) for row in self.rows]
+        self._note_the_cause()
+        error = None
+        try:
+            async with AsyncExitStack() as stack:
+                for enter in self.route.hooks:
+                    manager = enter(messages)
+                    if hasattr(manager, "__aenter__"):
+                        await stack.enter_async_context(manager)
+                    else:
+                        stack.enter_context(manager)
+                if error := await self._run():
+                    raise error
+        except BaseException as raised:
+            # A hook may change a handler's error, but not what recado's own stand for.
+            return error if isinstance(error, Expired | LeaseLost) else raised
+        return error  # swallowing it does not do the work
+
+    async def _run(self) -> BaseException | None:
+        handler, route, rows = self.handler, self.route, self.rows
+        try:
+            if handler.batch:
+                events: Any = [self._decode(row) for row in rows]
+                message: Any = handler.wants_message and [Message(row, self) for row in rows]
+            else:
+                events = self._decode(rows[0])
+                message = handler.wants_message and Message(rows[0], self)
+            self._note_the_cause()
+            db = None
+            if route.handle is not None:
+                db = await self._begin(route.handle, handler.db_annotation)
+
+            result = route.call(events, message, db)
+            if not handler.blocking:
+                await result
+            elif result is not None and inspect.isawaitable(result):
+                getattr(result, "close", bool)()
+                raise PermanentError(
+                    f"{handler.name} is a plain def that returned something to await, so its work "
+                    "never ran. Make it, and any decorator around it, an async def."
+                )
+
+            if db is not None:
+                await self._commit(last=False)
+            elif self._in_transaction:
+                raise TransactionError("The handler returned inside message.transaction().")
+            # A handler that swallowed the failure of its transaction has not done its work.
+            return self._broke
+        except BaseException as error:
+            if self._in_transaction and not isinstance(error, GeneratorExit):
+                await self._roll_back()
+            return error
+        finally:
+            self._over = True
+
+    def _note_the_cause(self) -> None:
+        cause.set(self.rows[0] if len(self.rows) == 1 else None)
 
     def _decode(self, row: Claimed) -> Any:
+        if row.expires_in is not None and row.given_up is None:
+            late = monotonic() - self.job.claimed_at - row.expires_in
+            if late > 0:
+                raise Expired(f"its turn came {late:,.1f} s too late")
         event = self.handler.events.get(row.topic)
+        if event is None:
+            return None
         try:
-            return event and event.codec.decode(row.payload)
+            return event.decode(row.payload, row.version)
         except EncodingError as error:
-            name = event and event.cls.__name__
-            raise PermanentError(f"The payload does not fit {name}: {error}") from None
+            problem = f"The payload does not fit {event.cls.__name__}: {error}"
+            raise PermanentError(problem) from error.__cause__
 
     async def _begin(self, kind: type[Handle], annotation: Any) -> Any:
-        slot = self._slot
         # Waiting for a connection or for the write lock is not the handler's time.
         time_left, self.deadline = self.deadline - monotonic(), math.inf
-        if len(self.rows) > 1:
-            self.contention = slot.consumer.contention()
+        self._in_transaction = True
         try:
-            handle = self._handle = await slot.connection.borrow(kind)
-            await slot.transactions.begin(handle, self._job.owner, self._ids(), self.contention)
+            await self.lender.begin(kind, self)
         except Exception:
             self.unreachable = True
             raise
@@ -145,26 +209,21 @@ class Delivery:
             self.deadline = monotonic() + time_left
         self.unreachable = self.disconnected = False
         self._check_still_wanted()
-        return handle.lend(annotation)
+        if self._settings:
+            await self.lender.set_local(self._settings)
+        return self.lender.lend(annotation)
 
-    async def _commit(self, *, chain: bool) -> None:
-        assert self._handle is not None
+    async def _commit(self, *, last: bool) -> None:
         self._check_still_wanted()
         if monotonic() > self.deadline:  # a handler that blocks the loop cannot be stopped sooner
             raise self.timeout()
-        await self._slot.transactions.commit(
-            self._handle, self._job.owner, self._ids(), chain=chain
-        )
-        self._handle, self.committed = None, True
+        await self.lender.commit(self, last=last)
+        self._in_transaction, self.committed = False, True
 
     async def _roll_back(self) -> None:
-        self._handle = None
-        self.disconnected = not await self._slot.connection.roll_back()
-
-    def _ids(self) -> list[int]:
-        # Earlier messages of the job go with it: after a crash they must not run again, later.
-        return self._job.finished + [row.id for row in self.rows]
+        self._in_transaction = False
+        self.disconnected = not await self.lender.roll_back()
 
     def _check_still_wanted(self) -> None:
-        if self._slot.abandoned:
+        if self.lender.revoked:
             raise LeaseLost("This attempt ran out of time, or its worker has stopped.")

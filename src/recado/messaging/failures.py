@@ -5,10 +5,13 @@ import traceback
 from collections import Counter
 from time import monotonic
 
+from recado.core.backoff import ceiling, full_jitter
 from recado.errors import PermanentError, RetryLater
+from recado.messaging.delivery import Delivery, Expired
+from recado.messaging.job import Job
 from recado.messaging.outage import Outages
 from recado.messaging.records import Buried, Claimed, Failure
-from recado.messaging.subscription import Redelivery
+from recado.messaging.routing import Route
 
 log = logging.getLogger("recado")
 
@@ -19,21 +22,32 @@ _LOG_RETRIES_EVERY = 1.0
 class Judge:
     """One subscription's."""
 
-    def __init__(self, subscription: str, outages: Outages) -> None:
+    def __init__(self, subscription: str, outages: Outages, *, jitter: bool = True) -> None:
+        self._wait = full_jitter if jitter else ceiling
         self._subscription = subscription
         self._outages = outages
         self._disconnections: Counter[int] = Counter()
         self._counted_since = 0.0
         self._quiet_until = 0.0
 
-    def failure(self, row: Claimed, error: BaseException, redeliver: Redelivery) -> Failure:
+    def blame(self, job: Job, delivery: Delivery, error: BaseException) -> None:
+        """Fail the guilty message or, in a batch, narrow the search for it."""
+        if len(delivery.rows) > 1 and not isinstance(error, RetryLater):
+            job.size = len(delivery.rows) // 2
+        else:
+            job.fail(delivery.rows, lambda row: self._failure(row, error, delivery.route))
+
+    def _failure(self, row: Claimed, error: BaseException, route: Route) -> Failure:
+        redeliver = route.redeliver
         summary = _storable("".join(traceback.format_exception_only(error)).strip(), 2_000)
         if isinstance(error, RetryLater):
             return Failure(row.id, "postponed", error.after, summary)
+        if isinstance(error, Expired):
+            return Failure(row.id, "expired", 0, f"Expired: {error}", notify=route.has_when_dead)
         attempt = row.attempts + 1
         if isinstance(error, PermanentError) or attempt >= redeliver.attempts:
             details = _storable("".join(traceback.format_exception(error)), 50_000)
-            return Failure(row.id, "dead", 0, summary, details)
+            return Failure(row.id, "dead", 0, summary, details, notify=route.has_when_dead)
         if (now := monotonic()) >= self._quiet_until:
             self._quiet_until = now + _LOG_RETRIES_EVERY
             log.warning(
@@ -41,7 +55,7 @@ class Judge:
                 *(self._subscription, row.topic, row.message_id),
                 *(attempt, redeliver.attempts, _headline(summary)),
             )
-        return Failure(row.id, "retry", redeliver._wait_after(attempt), summary)
+        return Failure(row.id, "retry", self._wait(attempt, redeliver.base, redeliver.cap), summary)
 
     def outage(self, row: Claimed, error: BaseException) -> Failure:
         self._outages.mention(error)
@@ -58,7 +72,8 @@ class Judge:
 
 def announce(dead_letters: list[Buried]) -> None:
     for letter in dead_letters:
-        log.error(
+        log.log(
+            logging.WARNING if letter.expired else logging.ERROR,
             "Dead letter %d: %s gave up on %s: %s. See `recado dead show TARGET %d`.",
             *(letter.id, letter.subscription, letter.topic, _headline(letter.error), letter.id),
         )

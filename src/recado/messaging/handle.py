@@ -98,6 +98,11 @@ def handle_for(cls: type) -> type[Handle] | None:
     return None
 
 
+def django_handle() -> type[Handle]:
+    handle: type[Handle] = load("recado.handles.django:DjangoHandle")
+    return handle
+
+
 def rolled_back() -> TransactionError:
     return TransactionError(
         "The handler's transaction was rolled back, so the message is not done. To undo part of "

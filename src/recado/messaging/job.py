@@ -35,6 +35,15 @@ class Job:
         self.failures: tuple[Failure, ...] = ()
         self.skipped: tuple[Claimed, ...] = ()
 
+    def succeed(self, group: list[Claimed], *, marked: bool) -> None:
+        if marked:
+            self.finished.clear()
+        else:
+            self.finished += [row.id for row in group]
+        self.next += len(group)
+        if self.size < len(self.rows) and not self.stuck:
+            self.size *= 2
+
     def fail(self, group: list[Claimed], failure_of: Callable[[Claimed], Failure]) -> None:
         """Pass over `group`. In each lane only the first row fails; the rest go back behind it."""
         failures, skipped, rest = [], [], []

@@ -71,6 +71,11 @@ class Message:
         return self._row.attempts + 1
 
     @property
+    def error(self) -> str | None:
+        """In a `when_dead` handler, why the message was given up."""
+        return self._row.given_up
+
+    @property
     def payload(self) -> bytes:
         """The event, as JSON."""
         return self._row.payload.encode()
@@ -84,7 +89,11 @@ class Message:
         """A UUID for one effect outside the database, the same on every attempt and replay."""
         # Remote services remember these keys, so the recipe can never change.
         name = msgspec.json.encode([self.source, self.id, step]).decode()
-        return str(uuid5(UUID(self._delivery.subscription_uid), name))
+        return str(uuid5(UUID(self._delivery.lender.subscription_uid), name))
+
+    def set_local(self, name: str, value: str) -> None:
+        """Have PostgreSQL `SET LOCAL` this in the delivery's transaction, once that begins."""
+        self._delivery.set_local(name, value)
 
     def transaction(self, handle: type[T]) -> "Transaction[T]":
         """A `with` or `async with` block whose writes commit together with the done mark."""

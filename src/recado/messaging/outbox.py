@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,6 +22,8 @@ MAX_BYTES_PER_CALL = 256 * 2**20  # escaped, it stays within what one parameter 
 cause: ContextVar[Claimed | None] = ContextVar("recado.cause", default=None)
 """The message being handled, which whatever is published now follows from."""
 
+HeaderHook = Callable[[], Mapping[str, str | None] | None]
+
 _encode = msgspec.json.Encoder().encode
 
 
@@ -35,15 +37,18 @@ class Outgoing(msgspec.Struct, omit_defaults=True, gc=False):
     key: str | None = None
     lane: int | None = None
     delay: float | None = None
+    expires: float | None = None
     headers: str | None = None
     causation_id: str | None = None
     correlation_id: str | None = None
 
 
 class Outbox:
-    def __init__(self, store: Store, source: str, max_size: int) -> None:
+    def __init__(self, store: Store, source: str, max_size: int, hooks: list[HeaderHook]) -> None:
         self._store = store
         self._source = source
+        self._hooks = hooks
+        self._django_alias = store.database.django_alias
         self._max_size = max_size
 
     async def publish(
@@ -64,6 +69,13 @@ class Outbox:
             fix = "bus.publish(...)" if handle.blocking else "await bus.apublish(...)"
             kind = "blocking" if handle.blocking else "async"
             raise PublishError(f"This {type(db).__name__} is {kind}: use {fix}.")
+        if self._django_alias and getattr(db, "alias", self._django_alias) != self._django_alias:
+            raise PublishError(
+                f"This connection is to {db.alias!r}, but the bus is on {self._django_alias!r}, "
+                "whose workers would never see the message. Use that database's own bus."
+            )
+        if self._hooks:
+            headers = {**self._ambient_headers(), **(headers or {})}
         messages = self._messages(events, delay, headers)
         if messages:
             store = self._store
@@ -77,6 +89,14 @@ class Outbox:
                     ) from None
                 raise
         return [message.id for message in messages]
+
+    def insertion(self, events: Sequence[object]) -> tuple[str, str]:
+        """The statement and its value, for events that recado publishes itself."""
+        return self._store.insertion(), _encode(self._messages(events, None, None)).decode()
+
+    def _ambient_headers(self) -> dict[str, str]:
+        given = (pair for hook in self._hooks for pair in (hook() or {}).items())
+        return {name: value for name, value in given if value is not None}
 
     def _messages(
         self,
@@ -121,6 +141,7 @@ class Outbox:
         message = Outgoing(
             _new_id(), self._source, kind.topic, kind.version, payload.decode(), size
         )
+        message.expires = kind.expires
         if headers:
             message.headers = headers.decode()
         if (key := kind.key_of(event)) is not None:

@@ -26,9 +26,10 @@ class Permit:
 
 
 class Pool:
-    def __init__(self, capacity: int, subscriptions: list[str]) -> None:
+    def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._subscriptions = subscriptions
+        self.borrowers: list[str] = []
+        """The subscriptions that may ask for a connection."""
         self._lent: set[Permit] = set()
         self._held: Counter[str] = Counter()
         self._idle: list[tuple[float, Handle]] = []
@@ -86,7 +87,7 @@ class Pool:
     @property
     def _reserved(self) -> int:
         """Kept for subscriptions that hold none, since handlers may keep theirs for minutes."""
-        without = sum(not self._held[name] for name in self._subscriptions)
+        without = sum(not self._held[name] for name in self.borrowers)
         return min(without, max(1, self._capacity // 4))
 
     def _equip(self, permit: Permit) -> Handle | None:

@@ -37,7 +37,7 @@ class Quarantine:
             while self._suspects:
                 await self._try(*self._suspects.popleft())
                 if not self._suspects:
-                    await self._isolate(None)
+                    await self._isolate(None, False)
             self._arrived.clear()
             self.active = False
             worker.update_pause()
@@ -45,7 +45,8 @@ class Quarantine:
     async def _try(self, consumer: "Consumer", suspect: Job) -> None:
         """Deliver a job's messages one by one, each as a job of its own."""
         while suspect.rows and suspect in consumer.in_hand and not self._worker.stopping:
-            await self._isolate(suspect.rows[0].id)
+            row = suspect.rows[0]
+            await self._isolate(row.id, consumer.router.route(row).has_when_dead)
             if suspect not in consumer.in_hand:
                 return
             job = Job(suspect.owner, [suspect.rows.pop(0)], 1, suspect.claimed_at)
@@ -59,9 +60,11 @@ class Quarantine:
     async def _settled(self, consumer: "Consumer", job: Job) -> None:
         await self._worker.until(lambda: job not in consumer.in_hand)
 
-    async def _isolate(self, message: int | None) -> None:
+    async def _isolate(self, message: int | None, notify: bool) -> None:
         worker = self._worker
         while True:
             with suppress(DatabaseUnavailable):
-                await worker.control.run(lambda s: s.leases.isolate(worker.lease.owner, message))
+                await worker.control.run(
+                    lambda s: s.leases.isolate(worker.lease.owner, message, notify)
+                )
                 return

@@ -25,6 +25,20 @@ class Claimed(msgspec.Struct, gc=False):
     version: int
     published_at: float
     headers: str | None
+    expires_in: float | None
+    """Seconds from the claim."""
+    given_up: str | None
+    """The error that made it a dead letter, if this row is for the `when_dead` handler."""
+
+
+@dataclass
+class Interests:
+    """What a worker's code can handle, of one subscription's messages."""
+
+    patterns: list[str]
+    when_dead: list[str]
+    versions: dict[str, int]
+    """The newest that it knows, by topic. A raw handler takes any."""
 
 
 @dataclass
@@ -34,7 +48,7 @@ class Claim:
     owner: int
     epoch: int
     subscription: int
-    patterns: list[str]
+    interests: Interests
     limit: int
     max_bytes: int
     """Past this the claim stops, though it always takes one message."""
@@ -45,11 +59,13 @@ class Claim:
 @dataclass(slots=True)
 class Failure:
     id: int
-    fate: Literal["retry", "dead", "postponed", "outage"]
+    fate: Literal["retry", "dead", "expired", "postponed", "outage"]
     """Only the first two spend an attempt."""
     wait: float
     error: str
     traceback: str = ""
+    notify: bool = False
+    """Whether giving it up calls for the `when_dead` handler."""
 
 
 @dataclass(slots=True)
@@ -73,6 +89,7 @@ class Buried:
     subscription: str
     topic: str
     error: str
+    expired: bool
 
 
 @dataclass(slots=True)

@@ -3,9 +3,10 @@
 import asyncio
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
+from recado.messaging.resources import Resources
 from recado.messaging.worker import Worker
 
 if TYPE_CHECKING:
@@ -23,39 +24,45 @@ class Running:
         self._grace = grace
 
     async def __aenter__(self) -> None:
-        self._worker = Worker(self._bus, self._only)
-        await self._worker.start()
+        async with AsyncExitStack() as stack:
+            resources = Resources(self._bus)
+            await resources.open(self._bus._lifespan, stack)
+            self._worker = Worker(self._bus, self._only)
+            await self._worker.start(resources)
+            stack.push_async_callback(self._worker.stop, self._grace)
+            self._stack = stack.pop_all()
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._worker.stop(self._grace)
+        await self._stack.aclose()
 
     def __enter__(self) -> None:
-        started: Future[None] = Future()
+        self._started: Future[None] = Future()
         self._leave: Future[None] = Future()
+        self._left: Future[None] = Future()
         self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._host(started)), name="recado", daemon=True
+            target=lambda: asyncio.run(self._host()), name="recado", daemon=True
         )
         self._thread.start()
         try:
-            started.result()
+            self._started.result()
         except BaseException:
             self._leave.set_result(None)
             raise
 
     def __exit__(self, *exception: object) -> None:
         self._leave.set_result(None)
-        self._thread.join()
+        self._left.result()
+        self._thread.join(timeout=1)  # a handler that ignores cancellation keeps its loop open
 
     def _block_until_drained(self) -> None:
         asyncio.run_coroutine_threadsafe(self._worker.drained(), self._worker.loop).result()
 
-    async def _host(self, started: Future[None]) -> None:
+    async def _host(self) -> None:
         try:
-            await self.__aenter__()
-        except Exception as error:
-            started.set_exception(error)
-            return
-        started.set_result(None)
-        with suppress(asyncio.CancelledError):
-            await asyncio.wrap_future(self._leave)
-        await self.__aexit__()
+            async with self:
+                self._started.set_result(None)
+                await asyncio.wrap_future(self._leave)
+        except BaseException as error:
+            (self._left if self._started.done() else self._started).set_exception(error)
+        else:
+            self._left.set_result(None)

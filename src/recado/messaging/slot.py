@@ -8,18 +8,17 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
+from contextvars import Context
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from recado.core.coroutines import drive, in_context
 from recado.core.threads import CallThread
-from recado.errors import RetryLater, Timeout
+from recado.errors import Timeout
 from recado.messaging.borrowing import Borrowed
 from recado.messaging.delivery import Delivery
 from recado.messaging.job import Job
-from recado.messaging.records import Claimed
 from recado.messaging.store import LeaseLost
-from recado.messaging.subscription import Route
 
 if TYPE_CHECKING:
     from recado.messaging.consumer import Consumer
@@ -34,8 +33,7 @@ class Slot:
     def __init__(self, consumer: "Consumer") -> None:
         self.consumer = consumer
         self._worker = consumer.worker
-        self.transactions = self._worker.store.transactions
-        self.connection = Borrowed(self._worker, consumer.name)
+        self.connection = Borrowed(consumer)
         self.abandoned = False
         self.thread: CallThread | None = None
         self._job: Job | None = None
@@ -46,11 +44,6 @@ class Slot:
 
     def call(self) -> None:
         self._called.set()
-
-    def has_more(self, job: Job, delivering: int) -> bool:
-        """Whether another message is at hand, to follow on the same connection."""
-        at_hand = job.next + delivering < len(job.rows) or self.consumer.buffer
-        return bool(at_hand) and not self.connection.overdue()
 
     def abandon(self) -> Job | None:
         """Stop, and give up the job if it is in a handler's hands, where nothing changes it."""
@@ -120,7 +113,7 @@ class Slot:
                 self.thread.stop()
 
     async def _work(self, *, blocking: bool) -> None:
-        consumer, worker, connection = self.consumer, self._worker, self.connection
+        consumer, connection = self.consumer, self.connection
         now = yielded_at = monotonic()
         try:
             while not self.abandoned and (job := self._job or consumer.take()):
@@ -129,17 +122,19 @@ class Slot:
                 if job.next == len(job.rows) or not self._may_continue(job, now):
                     self._report(job, now)
                     continue
-                route = consumer.routes[job.rows[job.next].topic]
+                route = consumer.router.route(job.rows[job.next])
                 if route.handler.blocking is not blocking:
                     return
                 if connection.permit is not None and (
-                    connection.permit.kind is not route.handler.handle or connection.overdue()
+                    connection.permit.kind is not route.handle or connection.overdue()
                 ):
                     await connection.give_back()
 
-                rows = self._batch(job, route) if route.batch > 1 else [job.rows[job.next]]
-                delivery = self._delivery = Delivery(self, job, rows, route, now)
-                error = await in_context(worker.context.copy(), delivery.run())
+                rows = [job.rows[job.next]]
+                if route.batch > 1:
+                    rows = consumer.router.batch(job.rows[job.next : job.next + job.size], route)
+                delivery = self._delivery = Delivery(connection, job, rows, route, now)
+                error = await in_context(Context(), delivery.run())
                 with self._handover:
                     if self.abandoned:
                         return
@@ -165,34 +160,21 @@ class Slot:
             return True
         return not worker.paused and (now - job.started_at < _JOB_LIMIT or self.consumer.batch > 1)
 
-    def _batch(self, job: Job, route: Route) -> list[Claimed]:
-        rows = job.rows[job.next : job.next + min(job.size, route.batch)]
-        routes = self.consumer.routes
-        others = (index for index, row in enumerate(rows) if routes[row.topic] is not route)
-        return rows[: next(others, None)]
-
     def _report(self, job: Job, now: float) -> None:
         job.seconds = now - job.started_at
         self._job = None
         self.consumer.report(job)
 
     def _conclude(self, job: Job, delivery: Delivery, error: BaseException | None) -> None:
-        rows = delivery.rows
-        if delivery.committed:
-            job.finished.clear()
+        if error is None or delivery.committed:
+            job.succeed(delivery.rows, marked=delivery.committed)
             if error is not None:
                 name = delivery.handler.name
                 log.error(
                     "%s failed after it committed; its message is done.", name, exc_info=error
                 )
-        elif error is None:
-            job.finished += [row.id for row in rows]
         else:
             self._fail(job, delivery, error)
-            return
-        job.next += len(rows)
-        if job.size < delivery.route.batch and not job.stuck:
-            job.size *= 2
 
     def _fail(self, job: Job, delivery: Delivery, error: BaseException) -> None:
         rows, judge = delivery.rows, self.consumer.judge
@@ -204,9 +186,7 @@ class Slot:
             and judge.excuses_disconnection(rows[0])
         ):
             job.fail(job.rows[job.next :], lambda row: judge.outage(row, error))
-        elif delivery.contention == "back out" and self.transactions.contended(error):
+        elif len(rows) > 1 and self.connection.backed_out(error):
             self.consumer.take_turns()
-        elif len(rows) > 1 and not isinstance(error, RetryLater):
-            job.size = len(rows) // 2
         else:
-            job.fail(rows, lambda row: judge.failure(row, error, delivery.route.redeliver))
+            judge.blame(job, delivery, error)

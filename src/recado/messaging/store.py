@@ -52,8 +52,8 @@ class Leases(Protocol):
     async def take_over(self, owner: int) -> list[Buried]:
         """Free a worker's messages, if its lease has still run out."""
 
-    async def isolate(self, owner: int, message: int | None) -> None:
-        """Record which message, if any, is alone in the worker's process."""
+    async def isolate(self, owner: int, message: int | None, notify: bool) -> None:
+        """Record which message, if any, is alone in its process, and if it has a `when_dead`."""
 
     async def reconcile(self, owner: int, epoch: int, subscription: int, held: list[int]) -> None:
         """Hand back all but `held`, and refuse any claim of an earlier epoch still on its way."""
@@ -77,8 +77,21 @@ class Inbox(Protocol):
 
     async def settle(self, settlement: Settlement) -> list[Buried]: ...
 
-    async def unfinished(self, subscriptions: list[int]) -> list[tuple[int, str]] | None:
-        """The subscriptions and topics that a drain waits for; None while the relay has work."""
+    async def unfinished(self, subscriptions: list[int]) -> list[tuple[int, str, int, bool]] | None:
+        """What a drain waits for: subscription, topic, version, and whether for `when_dead`.
+
+        None while the relay has work.
+        """
+
+
+class Schedules(Protocol):
+    async def positions(self, service: str, names: list[str]) -> tuple[float, dict[str, float]]:
+        """The time now, and how far each schedule has got. A new one starts from now."""
+
+    async def advance(
+        self, service: str, name: str, last: float, reached: float, insertion: tuple[str, str]
+    ) -> None:
+        """Move it on and publish, together, unless another worker has."""
 
 
 class Retention(Protocol):
@@ -99,6 +112,8 @@ class Session(Protocol):
     def inbox(self) -> Inbox: ...
     @property
     def retention(self) -> Retention: ...
+    @property
+    def schedules(self) -> Schedules: ...
 
     def sever(self) -> None:
         """Make the request in flight fail now. Safe from any thread."""
@@ -114,6 +129,8 @@ class Transactions(Protocol):
     async def begin(
         self, handle: Handle, owner: int, ids: list[int], contention: Contention
     ) -> None: ...
+
+    async def set_local(self, handle: Handle, settings: dict[str, str]) -> None: ...
 
     async def commit(self, handle: Handle, owner: int, ids: list[int], *, chain: bool) -> None:
         """Commit with the mark, or raise. `chain` lets it begin the next in the same trip."""

@@ -6,11 +6,9 @@ from datetime import datetime
 from typing import Literal
 
 from recado.core import settings
-from recado.core.backoff import full_jitter
 from recado.errors import ConfigurationError
 from recado.messaging.handler import Handler
 from recado.messaging.records import Registration
-from recado.messaging.topics import matches
 
 Start = Literal["oldest", "now"] | datetime
 OnDead = Literal["hold", "skip"]
@@ -30,9 +28,6 @@ class Redelivery:
         object.__setattr__(self, "attempts", settings.count("attempts", attempts))
         object.__setattr__(self, "base", settings.seconds("base", base, allow_zero=True))
         object.__setattr__(self, "cap", settings.seconds("cap", cap, allow_zero=True))
-
-    def _wait_after(self, failures: int) -> float:
-        return full_jitter(failures, self.base, self.cap)
 
 
 @dataclass
@@ -59,21 +54,29 @@ class Options:
             )
 
 
-@dataclass(frozen=True)
-class Route:
-    """A handler, with the settings that are its own."""
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """One `subscribe`: a handler, with the settings that are its own."""
 
     handler: Handler
+    when_dead: Handler | None
+    options: Options
     redeliver: Redelivery
     timeout: float
     batch: int
     """1 for a handler of single messages."""
+    atomic: bool
+
+    @property
+    def handlers(self) -> list[Handler]:
+        return [self.handler, self.when_dead] if self.when_dead else [self.handler]
 
 
 class Subscription:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.routes: dict[str, Route] = {}
+        self.declarations: list[Declaration] = []
+        self.patterns: dict[str, Handler] = {}
         self._options = Options()
 
     @property
@@ -82,23 +85,19 @@ class Subscription:
 
     @property
     def batch(self) -> int:
-        return max(route.batch for route in self.routes.values())
+        return max(declaration.batch for declaration in self.declarations)
 
-    @property
-    def may_use_the_database(self) -> bool:
-        return any(r.handler.handle or r.handler.wants_message for r in self.routes.values())
-
-    def add(self, route: Route, options: Options) -> None:
-        handler = route.handler
+    def add(self, declaration: Declaration) -> None:
+        handler = declaration.handler
         for pattern in handler.patterns:
-            if rival := self.routes.get(pattern):
+            if rival := self.patterns.get(pattern):
                 raise ConfigurationError(
                     f"The subscription {self.name!r} already handles {pattern!r}, with "
-                    f"{rival.handler.name}. Give {handler.name} a subscription name of its own."
+                    f"{rival.name}. Give {handler.name} a subscription name of its own."
                 )
         merged = {}
         for field in fields(Options):
-            old, new = getattr(self._options, field.name), getattr(options, field.name)
+            old, new = (getattr(o, field.name) for o in (self._options, declaration.options))
             if old is not None and new is not None and old != new:
                 raise ConfigurationError(
                     f"{handler.name} sets {field.name}={new!r}, but the subscription {self.name!r} "
@@ -106,18 +105,14 @@ class Subscription:
                 )
             merged[field.name] = old if new is None else new
         self._options = Options(**merged)
-        self.routes.update(dict.fromkeys(handler.patterns, route))
-
-    def route_for(self, topic: str) -> Route | None:
-        """The handler of exactly this topic, or else the first whose pattern matches."""
-        matching = (route for pattern, route in self.routes.items() if matches(topic, pattern))
-        return self.routes.get(topic) or next(matching, None)
+        self.declarations.append(declaration)
+        self.patterns.update(dict.fromkeys(handler.patterns, handler))
 
     def registration(self) -> Registration:
         start = self._options.start
         return Registration(
             self.name,
-            list(self.routes),
+            list(self.patterns),
             serial=bool(self._options.serial),
             holds=self._options.on_dead != "skip",
             formerly=self._options.formerly or [],

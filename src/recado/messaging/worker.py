@@ -1,7 +1,6 @@
 """A worker: one process's relay, consumers and lease, from start to stop."""
 
 import asyncio
-import contextvars
 import itertools
 import logging
 import os
@@ -22,7 +21,11 @@ from recado.messaging.outage import Outages
 from recado.messaging.pool import Pool
 from recado.messaging.quarantine import Quarantine
 from recado.messaging.relay import Relay
+from recado.messaging.resources import Resources
+from recado.messaging.routing import Router
+from recado.messaging.scheduler import publish_due
 from recado.messaging.slot import Slot
+from recado.messaging.store import Session
 
 if TYPE_CHECKING:
     from recado.messaging.bus import Bus
@@ -49,9 +52,8 @@ class Worker:
         self._bus = bus
         self._served = [s for name, s in bus._subscriptions.items() if not only or name in only]
         self.service = bus.service
-        self.store = bus._store
+        self.store = bus._new_store()
         self.loop = asyncio.get_running_loop()
-        self.context = contextvars.copy_context()
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(6)}"
         self.outages = Outages(self.store.database)
         self.consumers: dict[int, Consumer] = {}
@@ -78,22 +80,26 @@ class Worker:
             on_lost=lambda owner: self._call_soon(self.lose, owner),
             on_silence=lambda: self._call_soon(self._drop_connections),
         )
-        borrowers = [s.name for s in self._served if s.may_use_the_database]
-        self.pool = Pool(self.store.writers or bus._max_connections - 3 - roomy, borrowers)
+        self.pool = Pool(self.store.writers or bus._max_connections - 3 - roomy)
         self.relay = Relay(
             self._relaying, self.service, self.consumers, self.outages, self.store.poll_interval
         )
 
-    async def start(self) -> None:
+    async def start(self, resources: Resources) -> None:
+        bus, database = self._bus, self.store.database
         try:
-            await self._register()
+            routers = {s.name: Router(s, database, bus._hooks, resources) for s in self._served}
+            await self._register(routers)
             await self._try_handles()
             await self._acquire_lease()
+            if bus._schedules:  # before any drain can find nothing to do
+                await self.control.attempt(self._publish_ticks)
+                self._serve(self._keep_schedules())
         except BaseException as error:
             await self._close()
             if isinstance(error, RecadoError) or not isinstance(error, Exception):
                 raise
-            cause = self.store.database.redact(str(error))
+            cause = database.redact(str(error))
             raise DatabaseUnavailable(f"The worker could not start: {cause}") from error
         for consumer in self.consumers.values():
             self._serve(consumer.run())
@@ -137,8 +143,8 @@ class Worker:
                     lambda s: s.inbox.unfinished([*consumers]), long=True
                 )
                 if left is not None and not any(
-                    consumers[subscription].subscription.route_for(topic)
-                    for subscription, topic in left
+                    consumers[subscription].router.takes(topic, version, given_up)
+                    for subscription, topic, version, given_up in left
                 ):
                     return
             await asyncio.sleep(max(0.01, 4 * (monotonic() - started)))
@@ -228,7 +234,7 @@ class Worker:
     def _channel(self, patience: float) -> Channel:
         return Channel(self.store, self.session_name(), self.outages, patience)
 
-    async def _register(self) -> None:
+    async def _register(self, routers: dict[str, Router]) -> None:
         # All, whatever this process serves: one that came later would be taken for a rename.
         declared = list(self._bus._subscriptions.values())
         wanted = [subscription.registration() for subscription in declared]
@@ -238,14 +244,16 @@ class Worker:
             long=True,
         )
         for subscription, identity in zip(declared, identities, strict=True):
-            if subscription in self._served:
-                self.consumers[identity.id] = Consumer(self, subscription, identity)
+            if router := routers.get(subscription.name):
+                self.consumers[identity.id] = Consumer(self, subscription, router, identity)
+                if any(route.handle or route.handler.wants_message for route in router.routes):
+                    self.pool.borrowers.append(subscription.name)
                 for topic in identity.unhandled:
                     log.warning(_UNHANDLED, {"name": subscription.name, "topic": topic})
 
     async def _try_handles(self) -> None:
         """A driver that is missing or misconfigured must fail now, not look like an outage."""
-        kinds = {r.handler.handle: s.name for s in self._served for r in s.routes.values()}
+        kinds = {r.handle: c.name for c in self.consumers.values() for r in c.router.routes}
         for kind, subscription in kinds.items():
             if kind is not None:
                 permit = await self.pool.acquire(subscription, kind)
@@ -272,17 +280,28 @@ class Worker:
                 await asyncio.sleep(self.outages.pause())
         self.update_pause()
 
+    async def _publish_ticks(self, session: Session) -> float:
+        schedules = list(self._bus._schedules.values())
+        return await publish_due(self.service, schedules, session.schedules, self._bus._outbox)
+
+    async def _keep_schedules(self) -> None:
+        while not self.stopping:
+            with suppress(DatabaseUnavailable):
+                wait = await self.control.run(self._publish_ticks)
+                self.relay.stir()
+                await asyncio.sleep(wait)
+
     async def _listen(self) -> None:
-        name = self.session_name()
+        name, at = self.session_name(), self._bus._listen_at or self.store.database
         while True:
             try:
-                return await self.store.listen(self._bus._listen_at, name, self.relay.hinted)
+                return await self.store.listen(at, name, self.relay.hinted)
             except Exception as error:
                 self.outages.mention(error)
                 await asyncio.sleep(self.outages.pause())
 
     async def _watch(self) -> None:
-        limits = [route.timeout for s in self._served for route in s.routes.values()]
+        limits = [route.timeout for c in self.consumers.values() for route in c.router.routes]
         interval = max(0.005, min([0.25, *(limit / 10 for limit in limits)]))
         ending: asyncio.Task[None] | None = None
         while True:

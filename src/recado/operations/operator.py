@@ -38,7 +38,7 @@ class Operator:
 
     def __init__(self, target: Bus | str) -> None:
         self._service = target.service if isinstance(target, Bus) else None
-        self._store = target._store if isinstance(target, Bus) else store_for(locate(target))
+        self._store = target._new_store() if isinstance(target, Bus) else store_for(locate(target))
 
     def migrate(self) -> list[int]:
         """Returns the versions that were missing."""
@@ -61,14 +61,7 @@ class Operator:
     ) -> list[dict[str, Any]]:
         """Oldest first. `details` adds the payload, the headers and the traceback."""
         selection = self._select(filters)
-        letters = self._run(lambda s: s.dead_letters.find(selection, details=details, limit=limit))
-        for letter in letters:
-            letter["died_at"] = timestamp(letter["died_at"])
-            if details:
-                letter["published_at"] = timestamp(letter["published_at"])
-                letter["headers"] = msgspec.json.decode(letter["headers"] or "{}")
-                letter["payload"] = msgspec.json.decode(letter["payload"])
-        return letters
+        return self._run(lambda s: find_dead_letters(s, selection, details=details, limit=limit))
 
     def replay(self, **filters: Unpack[Filters]) -> int:
         """Deliver dead letters again, with fresh attempts. Returns how many."""
@@ -120,3 +113,17 @@ class Operator:
             raise DatabaseUnavailable(f"The database refused: {cause}") from error
         finally:
             drive(session.close())
+
+
+async def find_dead_letters(
+    session: Session, selection: Selection, *, details: bool, limit: int | None
+) -> list[dict[str, Any]]:
+    letters = await session.dead_letters.find(selection, details=details, limit=limit)
+    for letter in letters:
+        letter["died_at"] = timestamp(letter["died_at"])
+        letter.update(expired=bool(letter["expired"]), when_dead=bool(letter["when_dead"]))
+        if details:
+            letter["published_at"] = timestamp(letter["published_at"])
+            letter["headers"] = msgspec.json.decode(letter["headers"] or "{}")
+            letter["payload"] = msgspec.json.decode(letter["payload"])
+    return letters

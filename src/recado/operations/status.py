@@ -6,7 +6,7 @@ from typing import Any
 from recado.messaging.topics import matches
 from recado.stores.shared.session import Session
 
-STATES = ("waiting", "running", "retrying", "held", "dead")
+STATES = ("waiting", "running", "retrying", "held", "dead", "expired")
 
 
 async def gather_status(session: Session) -> dict[str, Any]:
@@ -35,7 +35,7 @@ async def gather_status(session: Session) -> dict[str, Any]:
             outbox["untaken"][topic] = outbox["untaken"].get(topic, 0) + count
         for subscription in takers:
             subscription[state] += count
-            if state != "dead":
+            if state not in ("dead", "expired"):
                 subscription["oldest_age"] = round(max(age, subscription["oldest_age"] or 0), 3)
 
     return {

@@ -38,7 +38,10 @@ class PostgresStore:
         return "SELECT recado.publish({}, true)"
 
     def lacks_schema(self, error: BaseException) -> bool:
-        return sqlstate(error) in ("3F000", "42883") and "recado" in str(error).partition("\n")[0]
+        return (
+            sqlstate(error) in ("3F000", "42883", "42P01")
+            and "recado" in str(error).partition("\n")[0]
+        )
 
     async def connect(self, name: str, *, blocking: bool, create: bool = False) -> "Session":
         from recado.stores.postgres.inbox import PostgresInbox

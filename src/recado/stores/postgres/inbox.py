@@ -9,7 +9,7 @@ from recado.stores.shared.inbox import RELAY_BATCH, Inbox
 from recado.stores.shared.sql import Statement
 
 if TYPE_CHECKING:
-    from recado.stores.postgres.sql import PostgresSql
+    from recado.stores.postgres.dialect import PostgresDialect
 
 _START_OVER_EVERY = 60.0  # in case a fail-over, unseen behind a pooler, has set the sequence back
 
@@ -24,9 +24,9 @@ class PostgresInbox(Inbox):
     over all the deleted rows that a long transaction keeps vacuum from removing.
     """
 
-    _sql: "PostgresSql"
+    _sql: "PostgresDialect"
 
-    def __init__(self, sql: "PostgresSql") -> None:
+    def __init__(self, sql: "PostgresDialect") -> None:
         super().__init__(sql)
         self._sweep: tuple[int, int, float] | None = None
         self._floor = self._floor_after_sweep = 0
@@ -51,7 +51,8 @@ class PostgresInbox(Inbox):
             self._candidate, self._started_over_at = None, monotonic()
         after, horizon, began = self._sweep or (self._floor, None, None)
         values = {"after": after, "horizon": horizon, "began": began, "limit": RELAY_BATCH}
-        return "SELECT * FROM recado.relay(:after, :horizon, :began, :limit)", values
+        values["lock"] = bool(self._sql.lock("lanes"))
+        return "SELECT * FROM recado.relay(:after, :horizon, :began, :limit, :lock)", values
 
     def _stepped(
         self,
@@ -77,6 +78,14 @@ class PostgresInbox(Inbox):
 
 
 def _claiming(claim: Claim) -> Statement:
-    sql = """SELECT * FROM recado.claim(
-                 :owner, :epoch, :subscription, :patterns, :limit, :max_bytes, :at, :id)"""
-    return sql, {**vars(claim), "at": claim.after[0], "id": claim.after[1]}
+    sql = """SELECT * FROM recado.claim(:owner, :epoch, :subscription, :limit, :max_bytes, :at, :id,
+                                        :patterns, :when_dead, :topics, :versions)"""
+    versions = claim.interests.versions
+    return sql, {
+        **vars(claim),
+        **vars(claim.interests),
+        "at": claim.after[0],
+        "id": claim.after[1],
+        "topics": list(versions),
+        "versions": list(versions.values()),
+    }

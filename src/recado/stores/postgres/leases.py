@@ -1,4 +1,4 @@
-"""Leases on PostgreSQL: a time in the worker's row."""
+"""Leases on PostgreSQL: taking over also ends the lapsed worker's sessions."""
 
 from recado.stores.shared.leases import Leases, WorkerRow
 from recado.stores.shared.sql import Sql
@@ -13,14 +13,6 @@ class PostgresLeases(Leases):
         super().__init__(sql)
         self._pooled = pooled
 
-    async def renew(self, owner: int) -> bool:
-        return bool(
-            await self._sql.write(
-                "UPDATE recado.workers SET expires_at = :now + lease WHERE id = :id RETURNING id",
-                id=owner,
-            )
-        )
-
     async def end_sessions(self, names: list[str]) -> None:
         # Behind a pooler, an idle session only bears the name of whoever used it last.
         await self._sql.write(
@@ -28,9 +20,6 @@ class PostgresLeases(Leases):
             names=names,
             pooled=self._pooled,
         )
-
-    async def _started(self, owner: int) -> None:
-        pass
 
     async def _silence(self, worker: WorkerRow) -> bool:
         # After a restart, a worker gets a whole lease to come back in.
@@ -46,6 +35,3 @@ class PostgresLeases(Leases):
                 prefix=f"recado {worker.name.rpartition(':')[2]} ",
             )
         return bool(overdue)
-
-    def _ended(self, owner: int) -> None:
-        pass

@@ -7,7 +7,7 @@ from recado.stores.postgres.transactions import LOCK_SPACE
 from recado.stores.shared.schema import Migration, Schema
 
 if TYPE_CHECKING:
-    from recado.stores.postgres.sql import PostgresSql
+    from recado.stores.postgres.dialect import PostgresDialect
 
 
 def script(migration: Migration) -> str:
@@ -34,7 +34,7 @@ END IF;
 
 class PostgresSchema(Schema):
     dialect = "postgresql"
-    _sql: "PostgresSql"
+    _sql: "PostgresDialect"
 
     async def _exists(self) -> bool:
         [(encoding,)] = await self._sql.read("SHOW server_encoding")

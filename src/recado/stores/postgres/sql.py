@@ -6,22 +6,20 @@ safe through PgBouncer, and a frozen client cannot hold its locks.
 
 import asyncio
 import os
-import re
 import socket
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import lru_cache
 from typing import Any
 
 import psycopg
-from psycopg.adapt import Transformer
 
 from recado.core.database import Database
 from recado.errors import DatabaseUnavailable
 from recado.handles.psycopg import conninfo
 from recado.messaging.store import LeaseLost
+from recado.stores.postgres.dialect import PostgresDialect
 from recado.stores.postgres.transactions import LEASE_LOST, LOCK_SPACE
-from recado.stores.shared.sql import BULK, Lock, Sql, Statement
+from recado.stores.shared.sql import BULK, Lock, Statement
 
 _LOCKS = {
     "lanes": f"pg_advisory_xact_lock({LOCK_SPACE}, 1)",
@@ -36,18 +34,17 @@ _BEGIN = f"""BEGIN; {_ISOLATION}; SET LOCAL statement_timeout = 0;
     SET LOCAL idle_in_transaction_session_timeout = '10s'"""
 _GREETING_LIMIT = 10.0
 _VOID = 2278  # the type of a function that returns nothing
-_PARAMETER = re.compile(r"(\bIN )?(?<!:):(\w+)")
 
 
-class PostgresSql(Sql):
+class PostgresSql(PostgresDialect):
     Error = psycopg.Error
     pooled = False
 
     def __init__(self, connection: Any) -> None:
+        super().__init__(connection)
         self._connection = connection
         self._blocking = isinstance(connection, psycopg.Connection)
         self._cursor = connection.cursor()
-        self._transformer = Transformer(connection)
         self._socket = socket.socket(fileno=os.dup(connection.fileno()))
         self._in_transaction = False
 
@@ -55,11 +52,8 @@ class PostgresSql(Sql):
         parts = [self._render(*statement) for statement in statements]
         return await self.script(";".join(parts if self._in_transaction else [_SETTINGS, *parts]))
 
-    async def read(self, sql: str, **parameters: Any) -> list[Any]:
-        return await self.atomically((sql, parameters))
-
     async def back_to_back(self, first: Statement, second: Statement) -> list[Any]:
-        """Two transactions in one trip, with one flush. A crash before it may undo the first."""
+        """Two transactions with one flush. A crash before it may undo the first."""
         return await self.script(
             f"""BEGIN; {_SETTINGS}; SET LOCAL synchronous_commit = off; {self._render(*first)};
                 COMMIT; {_SETTINGS}; {self._render(*second)}"""
@@ -105,12 +99,6 @@ class PostgresSql(Sql):
             ("LOCK TABLE recado.inbox IN SHARE ROW EXCLUSIVE MODE", {}),
         ]
 
-    def remove(self, owner: int, ids: Collection[int]) -> Statement:
-        return "SELECT recado.remove(:owner, :ids)", {"owner": owner, "ids": list(ids)}
-
-    def advance(self, subscription: int, lanes: Collection[int]) -> Statement:
-        return "SELECT recado.advance(:id, :lanes)", {"id": subscription, "lanes": list(lanes)}
-
     def sever(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -119,36 +107,15 @@ class PostgresSql(Sql):
         await self._result(self._connection.close())
         self._socket.close()
 
+    def _render(self, sql: str, parameters: Mapping[str, Any]) -> str:
+        statement = super()._render(sql, parameters)
+        if not sql.startswith(BULK):
+            return statement
+        return f"""SET LOCAL jit = off; SET LOCAL enable_nestloop = off; {statement};
+                   SET LOCAL enable_nestloop TO DEFAULT"""
+
     async def _result(self, call: Any) -> Any:
         return call if self._blocking else await call
-
-    def _render(self, sql: str, parameters: Any) -> str:
-        template, names = _template(sql)
-        return template.format_map({name: self._literal(parameters[name]) for name in names})
-
-    def _literal(self, value: Any) -> str:
-        if isinstance(value, list) and (not value or isinstance(value[0], int)):
-            return f"'{{{','.join(map(str, value))}}}'"
-        if isinstance(value, float):
-            return f"'{value!r}'::float8"
-        if value is None or isinstance(value, int):
-            return "NULL" if value is None else f"({value})"
-        return bytes(self._transformer.as_literal(value)).decode()
-
-
-@lru_cache(maxsize=256)
-def _template(sql: str) -> tuple[str, set[str]]:
-    def placeholder(match: re.Match[str]) -> str:
-        if match[2] == "now":
-            return "(SELECT recado.clock())"  # a subquery, so that an index can use it
-        names.add(match[2])
-        return f"= ANY ({{{match[2]}}})" if match[1] else f"{{{match[2]}}}"
-
-    names: set[str] = set()
-    if sql.startswith(BULK):
-        sql = f"""SET LOCAL jit = off; SET LOCAL enable_nestloop = off; {sql};
-                  SET LOCAL enable_nestloop TO DEFAULT"""
-    return _PARAMETER.sub(placeholder, sql), names
 
 
 async def _open(database: Database, name: str, *, blocking: bool) -> Any:

@@ -1,5 +1,9 @@
 """Handlers' transactions on PostgreSQL."""
 
+from collections.abc import Mapping
+
+import msgspec
+
 from recado.core.database import Database
 from recado.errors import TransactionError
 from recado.messaging.handle import Handle
@@ -24,6 +28,13 @@ def sqlstate(error: BaseException | None) -> str | None:
     return None
 
 
+def setting_locally(settings: Mapping[str, str | None]) -> str:
+    # In hex, a value needs no escaping for the server or for any driver's placeholders.
+    data = msgspec.json.encode(settings).hex()
+    return f"""SELECT set_config(key, value, true)
+               FROM json_each_text(CAST(convert_from(decode('{data}', 'hex'), 'UTF8') AS json))"""
+
+
 class PostgresTransactions:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -46,6 +57,9 @@ class PostgresTransactions:
         await handle.begin()
         if contention != "wait":
             await handle.execute(_AT_BEGIN[contention])
+
+    async def set_local(self, handle: Handle, settings: dict[str, str]) -> None:
+        await handle.execute(setting_locally(settings))
 
     async def commit(self, handle: Handle, owner: int, ids: list[int], *, chain: bool) -> None:
         mark = f"{{{owner},{','.join(map(str, ids))}}}"

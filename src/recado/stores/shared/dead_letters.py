@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from recado.messaging.records import Failure
 from recado.stores.shared import lanes
 from recado.stores.shared.sql import Sql, Statement
 
@@ -22,6 +23,8 @@ _SUMMARY = {
     "attempts": "d.attempts",
     "died_at": "d.died_at",
     "error": "d.error",
+    "expired": "d.expired",
+    "when_dead": "d.given_up IS NOT NULL",
 }
 _DETAILS = {
     "traceback": "d.traceback",
@@ -87,10 +90,13 @@ class DeadLetters:
                 await self._sql.atomically(
                     lanes.append(
                         subscription,
-                        """(SELECT id, seq FROM recado.dead_letters WHERE id IN :ids
-                            EXCEPT SELECT id, seq FROM recado.inbox WHERE id IN :ids) d
-                           JOIN recado.outbox m ON m.seq = d.seq""",
-                        order="d.id",
+                        """(SELECT d.id AS letter, d.notified, d.given_up, o.* FROM (
+                                SELECT id, seq, notified, given_up FROM recado.dead_letters
+                                WHERE id IN :ids
+                                EXCEPT SELECT id, seq, notified, given_up FROM recado.inbox
+                                WHERE id IN :ids
+                            ) d JOIN recado.outbox o ON o.seq = d.seq) m""",
+                        order="m.letter",
                         ids=ids,
                     ),
                     (
@@ -128,22 +134,34 @@ class DeadLetters:
         return len(ids)
 
 
-def bury(
-    where: str, values: Mapping[str, Any], error: str, traceback: str, *, spent: int
-) -> list[Statement]:
+def bury(where: str, values: Mapping[str, Any], failure: Failure, *, spent: int) -> list[Statement]:
     """Make an inbox row a dead letter; these give a `Buried` row. It stays only to hold a lane."""
-    values = {**values, "error": error, "traceback": traceback, "spent": spent}
+    values = {
+        **values,
+        "error": failure.error,
+        "traceback": failure.traceback,
+        "expired": failure.fate == "expired",
+        "notify": failure.notify,
+        "spent": spent,
+    }
     subscription = "FROM recado.subscriptions s WHERE s.id = subscription"
     statements = [
         # Taking the row first keeps a take-over from getting between these statements.
         f"UPDATE recado.inbox SET dead = TRUE, ready_at = NULL WHERE {where}",
-        f"""INSERT INTO recado.dead_letters
-                (id, subscription, seq, attempts, error, traceback, died_at)
-            SELECT id, subscription, seq, attempts + :spent, :error, :traceback, :now
+        # Once per message, however often it is replayed: a refund must not be made twice.
+        f"""INSERT INTO recado.inbox (subscription, seq, topic, size, version, ready_at, given_up)
+            SELECT subscription, seq, topic, size, version, :now, :error
+            FROM recado.inbox WHERE {where} AND :notify AND NOT notified""",
+        f"UPDATE recado.inbox SET notified = TRUE WHERE {where} AND :notify",
+        f"""INSERT INTO recado.dead_letters (id, subscription, seq, attempts, error, traceback,
+                                             died_at, expired, notified, given_up)
+            SELECT id, subscription, seq, attempts + :spent, :error, :traceback,
+                   :now, :expired, notified, given_up
             FROM recado.inbox WHERE {where}""",
-        f"SELECT id, (SELECT name {subscription}), topic, :error FROM recado.inbox WHERE {where}",
+        f"""SELECT id, (SELECT name {subscription}), topic, :error, :expired
+            FROM recado.inbox WHERE {where}""",
         f"""DELETE FROM recado.inbox
-            WHERE {where} AND (lane IS NULL OR NOT (SELECT holds {subscription}))""",
+            WHERE {where} AND (lane IS NULL OR :expired OR NOT (SELECT holds {subscription}))""",
         f"UPDATE recado.inbox SET owner = NULL WHERE {where}",
     ]
     return [(statement, values) for statement in statements]

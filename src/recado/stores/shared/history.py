@@ -118,10 +118,11 @@ class History:
                       EXCEPT SELECT seq FROM recado.pending"""
         # What is waiting untouched is queued again with them, so that each key's order holds.
         waiting = """FROM recado.inbox WHERE subscription = :id AND id <= :last AND lane IS NOT NULL
-                     AND owner IS NULL AND error IS NULL AND NOT dead"""
+                     AND owner IS NULL AND error IS NULL AND NOT dead AND NOT notified"""
         # A running maximum, so that a clock set back cannot reorder what was not delayed.
         messages = f"""(
-            SELECT seq, topic, size, lane,
+            SELECT seq, topic, size, version, lane, FALSE AS notified,
+                   CAST(NULL AS text) AS given_up,
                    coalesce(due_at, max(published_at) OVER (ORDER BY seq)) AS turn
             FROM recado.outbox WHERE seq IN ({relayed} UNION SELECT seq {waiting})) m"""
         append, parameters = lanes.append(subscription, messages, "m.turn, m.seq", **values)

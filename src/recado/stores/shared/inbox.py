@@ -9,6 +9,7 @@ from recado.stores.shared.sql import BULK, Sql, Statement
 
 RELAY_BATCH = 2_000
 
+_KIND = "subscription, topic, version, given_up IS NOT NULL"
 _OWNED = "id = :id AND owner = :owner"
 
 
@@ -54,27 +55,27 @@ class Inbox(ABC):
             statements.append(sql.advance(settlement.subscription, settlement.lanes))
         return [Buried(*row) for row in await sql.atomically(*statements)]
 
-    async def unfinished(self, subscriptions: list[int]) -> list[tuple[int, str]] | None:
+    async def unfinished(self, subscriptions: list[int]) -> list[tuple[int, str, int, bool]] | None:
         if await self._sql.read("SELECT 1 FROM recado.pending WHERE due_at <= :now LIMIT 1"):
             return None
         # Pending again, in the same snapshot: a handler may just have finished and published.
         rows = await self._sql.read(
-            f"""{BULK} SELECT subscription, topic FROM recado.inbox
+            f"""{BULK} SELECT {_KIND} FROM recado.inbox
                 WHERE subscription IN :subscriptions AND (
                     owner IS NOT NULL
                     OR ready_at IS NOT NULL AND (NOT postponed OR ready_at <= :now))
-                UNION SELECT subscription, topic FROM recado.inbox
+                UNION SELECT {_KIND} FROM recado.inbox
                 WHERE id IN ({lanes.FIRST_ROWS}) AND ready_at IS NULL AND NOT dead
-                UNION SELECT NULL, NULL FROM recado.pending WHERE due_at <= :now""",
+                UNION SELECT NULL, NULL, NULL, NULL FROM recado.pending WHERE due_at <= :now""",
             subscriptions=subscriptions,
         )
-        return None if (None, None) in rows else rows
+        return None if any(row[0] is None for row in rows) else rows
 
 
 def _record(failure: Failure, owner: int) -> list[Statement]:
     row = {"id": failure.id, "owner": owner}
-    if failure.fate == "dead":
-        return bury(_OWNED, row, failure.error, failure.traceback, spent=1)
+    if failure.fate in ("dead", "expired"):
+        return bury(_OWNED, row, failure, spent=int(failure.fate == "dead"))
     if failure.fate == "outage":
         change = "ready_at = :now + :wait"
     else:

@@ -19,11 +19,13 @@ def advance_all(subscriptions: list[int]) -> Statement:
 
 
 def append(subscription: int, messages: str, order: str, **parameters: object) -> Statement:
-    """Add the outbox rows `m` that a FROM clause gives to the inbox. `advance_all` must follow."""
+    """Add the rows `m` that a FROM clause gives to the inbox. `advance_all` must follow."""
+    lane = "CASE WHEN m.given_up IS NOT NULL THEN NULL WHEN s.serial THEN 0 ELSE m.lane END"
     sql = f"""
-        INSERT INTO recado.inbox (subscription, seq, topic, size, lane, ready_at)
-        SELECT s.id, m.seq, m.topic, m.size, CASE WHEN s.serial THEN 0 ELSE m.lane END,
-               CASE WHEN m.lane IS NULL AND NOT s.serial THEN :now END
+        INSERT INTO recado.inbox
+            (subscription, seq, topic, size, version, notified, given_up, lane, ready_at)
+        SELECT s.id, m.seq, m.topic, m.size, m.version, m.notified, m.given_up, {lane},
+               CASE WHEN {lane} IS NULL THEN :now END
         FROM {messages} JOIN recado.subscriptions s ON s.id = :subscription
         ORDER BY {order}"""
     return sql, {**parameters, "subscription": subscription}

@@ -1,11 +1,10 @@
 """Workers, and handing on the messages of those that leave or die."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import msgspec
 
-from recado.messaging.records import Buried
+from recado.messaging.records import Buried, Failure
 from recado.stores.shared import lanes
 from recado.stores.shared.dead_letters import bury
 from recado.stores.shared.sql import Sql, Statement
@@ -24,26 +23,30 @@ class WorkerRow:
     expires_in: float
 
 
-class Leases(ABC):
+class Leases:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
 
-    @abstractmethod
-    async def renew(self, owner: int) -> bool: ...
+    async def renew(self, owner: int) -> bool:
+        return bool(
+            await self._sql.write(
+                "UPDATE recado.workers SET expires_at = :now + lease WHERE id = :id RETURNING id",
+                id=owner,
+            )
+        )
 
-    @abstractmethod
-    async def end_sessions(self, names: list[str]) -> None: ...
+    async def end_sessions(self, names: list[str]) -> None:
+        """Only a server has sessions to end."""
 
-    @abstractmethod
-    async def _started(self, owner: int) -> None:
+    def _started(self, owner: int) -> None:
         """Called in the transaction that adds a worker."""
 
-    @abstractmethod
+    def _ended(self, owner: int) -> None:
+        """Called once a worker has been removed."""
+
     async def _silence(self, worker: WorkerRow) -> bool:
         """Get a lapsed worker out of the way. False if it is too soon for that."""
-
-    @abstractmethod
-    def _ended(self, owner: int) -> None: ...
+        return True
 
     def _expiry(self, owner: int, lease: float, recorded: float) -> float:
         return recorded
@@ -71,7 +74,7 @@ class Leases(ABC):
                 serves=msgspec.json.encode(serves).decode(),
                 lease=seconds,
             )
-            await self._started(owner)
+            self._started(owner)
         return int(owner)
 
     async def release(self, owner: int) -> None:
@@ -85,9 +88,11 @@ class Leases(ABC):
         silenced = worker is not None and await self._silence(worker)
         return await self._remove(owner, died=True) if silenced else []
 
-    async def isolate(self, owner: int, message: int | None) -> None:
+    async def isolate(self, owner: int, message: int | None, notify: bool) -> None:
         await self._sql.write(
-            "UPDATE recado.workers SET alone = :message WHERE id = :owner",
+            """UPDATE recado.workers SET alone = :message, notify_if_alone = :notify
+               WHERE id = :owner""",
+            notify=notify,
             message=message,
             owner=owner,
         )
@@ -118,13 +123,14 @@ class Leases(ABC):
             removed = await sql.atomically(
                 *sql.lock("lanes, shared"),
                 (
-                    "DELETE FROM recado.workers WHERE id = :id RETURNING serves, alone",
+                    """DELETE FROM recado.workers WHERE id = :id
+                       RETURNING serves, alone, notify_if_alone""",
                     {"id": owner},
                 ),
             )
             if not removed:
                 return []
-            serves, alone = removed[0]
+            serves, alone, notify = removed[0]
             values = {"owner": owner, "alone": alone, "deaths": _DEATHS_ALLOWED}
             statements: list[Statement] = []
             if died and alone is not None:
@@ -132,7 +138,8 @@ class Leases(ABC):
                 statements.append(
                     (f"UPDATE recado.inbox SET deaths = deaths + 1 WHERE {its}", values)
                 )
-                statements += bury(f"{its} AND deaths >= :deaths", values, _POISON, "", spent=0)
+                poison = Failure(alone, "dead", 0, _POISON, notify=bool(notify))
+                statements += bury(f"{its} AND deaths >= :deaths", values, poison, spent=0)
             buried = await sql.atomically(
                 *statements,
                 (

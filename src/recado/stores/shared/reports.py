@@ -34,8 +34,9 @@ class Reports:
                    ) blocked ON blocked.subscription = i.subscription AND blocked.lane = i.lane
                    WHERE NOT i.dead GROUP BY 1, 2
                    UNION ALL
-                   SELECT 'dead', subscription, NULL, count(*), min(seq)
-                   FROM recado.dead_letters GROUP BY subscription
+                   SELECT CASE WHEN expired THEN 'expired' ELSE 'dead' END,
+                          subscription, NULL, count(*), min(seq)
+                   FROM recado.dead_letters GROUP BY 1, 2
                    UNION ALL
                    SELECT CASE WHEN due_at <= :now THEN 'pending' ELSE 'delayed' END,
                           NULL, topic, count(*), min(seq)

@@ -15,6 +15,11 @@ class Retention:
             "SELECT :now, max(retention) FROM recado.subscriptions"
         )
         values = {"after": after, "cutoff": now - max(retention, longest or 0)}
+        if not after:
+            # An expired message needs no decision, so it is shown only as long as any other.
+            stale = "FROM recado.dead_letters WHERE expired AND died_at < :cutoff"
+            if await self._sql.read(f"SELECT 1 {stale} LIMIT 1", **values):
+                await self._sql.write(f"DELETE {stale}", **values)
         first = await self._sql.read(
             """SELECT published_at < :cutoff FROM recado.outbox
                WHERE seq > :after ORDER BY seq LIMIT 1""",

@@ -7,6 +7,7 @@ from recado.stores.shared.dead_letters import DeadLetters
 from recado.stores.shared.leases import Leases
 from recado.stores.shared.reports import Reports
 from recado.stores.shared.retention import Retention
+from recado.stores.shared.schedules import Schedules
 from recado.stores.shared.schema import Schema
 from recado.stores.shared.sql import Sql
 from recado.stores.shared.subscriptions import Subscriptions
@@ -21,6 +22,7 @@ class Session:
 
     def __post_init__(self) -> None:
         self.subscriptions = Subscriptions(self.sql)
+        self.schedules = Schedules(self.sql)
         self.retention = Retention(self.sql)
         self.dead_letters = DeadLetters(self.sql)
         self.reports = Reports(self.sql)

@@ -51,11 +51,11 @@ class Sql(ABC):
     def advance(self, subscription: int, lanes: Collection[int]) -> Statement:
         """Make each lane's first row ready, unless it is owned, dead or ready already."""
 
-    @abstractmethod
-    def sever(self) -> None: ...
+    def sever(self) -> None:  # noqa: B027 - a connection that is not recado's is left alone
+        """Make the request in flight fail now. Safe from any thread."""
 
-    @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:  # noqa: B027
+        pass
 
     async def write(self, sql: str, **parameters: Any) -> list[Any]:
         return await self.atomically((sql, parameters))

@@ -180,7 +180,8 @@ class Subscriptions:
             lane = "(SELECT lane FROM recado.outbox m WHERE m.seq = recado.inbox.seq)"
             changes += [
                 f"""UPDATE recado.inbox SET owner = NULL, ready_at = NULL,
-                           lane = {"0" if wanted.serial else lane} WHERE subscription = :id""",
+                           lane = {"0" if wanted.serial else lane}
+                    WHERE subscription = :id AND given_up IS NULL""",
                 """UPDATE recado.inbox SET ready_at = :now
                    WHERE subscription = :id AND lane IS NULL AND NOT dead""",
             ]

@@ -16,8 +16,10 @@ _COLUMNS = [
 ]
 _NOW = "round((julianday('now') - 2440587.5) * 86400, 3)"
 # It must begin with INSERT, or the sqlite3 module opens no transaction for it.
-_INSERTION = f"""INSERT INTO recado_outbox (published_at, due_at, {", ".join(_COLUMNS)})
+_INSERTION = f"""INSERT INTO recado_outbox (published_at, due_at, expires_at, {", ".join(_COLUMNS)})
     SELECT {_NOW}, {_NOW} + json_extract(m.value, '$.delay'),
+           {_NOW} + coalesce(json_extract(m.value, '$.delay'), 0)
+                  + json_extract(m.value, '$.expires'),
            {", ".join(f"json_extract(m.value, '$.{column}')" for column in _COLUMNS)}
     FROM json_each({{}}) m"""
 

@@ -10,13 +10,17 @@ import msgspec
 from recado.messaging.records import Claim, Claimed
 from recado.messaging.store import LeaseLost
 from recado.stores.shared.inbox import RELAY_BATCH, Inbox
-from recado.stores.sqlite.sql import SqliteSql, now
+from recado.stores.sqlite.dialect import SqliteDialect, now
 
-_KNOWN_TOPIC = "EXISTS (SELECT 1 FROM json_each(:patterns) p WHERE topic GLOB p.value)"
+_KNOWN_TOPIC = """
+    EXISTS (SELECT 1 FROM json_each(CASE WHEN given_up IS NULL THEN :patterns ELSE :when_dead END) p
+            WHERE topic GLOB p.value)
+    AND (version = 1
+         OR version <= coalesce(json_extract(:versions, '$."' || topic || '"'), version))"""
 
 
 class SqliteInbox(Inbox):
-    _sql: SqliteSql
+    _sql: SqliteDialect
 
     async def relay(self) -> tuple[list[int], bool]:
         sql = self._sql
@@ -28,7 +32,7 @@ class SqliteInbox(Inbox):
             copies: list[tuple[Any, ...]] = []
             untaken = []
             lanes: dict[int, set[int]] = defaultdict(set)
-            for due_at, seq, key_lane, size, topic, _ in batch:
+            for due_at, seq, key_lane, size, topic, _, version in batch:
                 before = len(copies)
                 for subscription, serial, since in takers[topic]:
                     if since > due_at:
@@ -37,12 +41,13 @@ class SqliteInbox(Inbox):
                     if lane is not None:
                         lanes[subscription].add(lane)
                     ready = ready_at if lane is None else None
-                    copies.append((subscription, seq, topic, size, lane, ready))
+                    copies.append((subscription, seq, topic, size, version, lane, ready))
                 if len(copies) == before:
                     untaken.append((seq, topic))
             sql.execute_many(
-                """INSERT INTO recado_inbox (subscription, seq, topic, size, lane, ready_at)
-                   VALUES (?, ?, ?, ?, ?, ?)""",
+                """INSERT INTO recado_inbox
+                   (subscription, seq, topic, size, version, lane, ready_at)
+                   VALUES (?, ?, ?, ?, ?, ?, ?)""",
                 copies,
             )
             sql.execute_many("INSERT INTO recado_untaken (seq, topic) VALUES (?, ?)", untaken)
@@ -53,7 +58,7 @@ class SqliteInbox(Inbox):
         sql = self._sql
         values = {
             "subscription": claim.subscription,
-            "patterns": msgspec.json.encode(claim.patterns).decode(),
+            **{name: msgspec.json.encode(v).decode() for name, v in vars(claim.interests).items()},
             "at": claim.after[0],
             "after": claim.after[1],
         }
@@ -79,25 +84,25 @@ class SqliteInbox(Inbox):
             claimed = sql.execute(
                 """SELECT i.id, i.lane, i.ready_at, i.attempts, i.interruptions, m.topic, m.payload,
                           m.id, m.correlation_id, m.causation_id, m.source, m.key, m.version,
-                          m.published_at, m.headers
+                          m.published_at, m.headers, m.expires_at - ?, i.given_up
                    FROM json_each(?) chosen
                    CROSS JOIN recado_inbox i ON i.id = chosen.value
                    CROSS JOIN recado_outbox m ON m.seq = i.seq""",
-                (ids,),
+                (now(), ids),
             )
         return list(starmap(Claimed, claimed))
 
     def _take_pending(self) -> list[Any]:
-        """The next messages by when they fell due: (due_at, seq, lane, size, topic, delayed)."""
+        """The next by when they fell due: (due_at, seq, lane, size, topic, delayed, version)."""
         sql = self._sql
         # A running maximum, so that a clock set back cannot reorder what was not delayed.
         prompt = sql.execute(
-            """SELECT max(published_at) OVER (ORDER BY seq), seq, lane, size, topic, FALSE
+            """SELECT max(published_at) OVER (ORDER BY seq), seq, lane, size, topic, FALSE, version
                FROM (SELECT * FROM recado_pending WHERE due_at = 0 ORDER BY seq LIMIT ?)""",
             (RELAY_BATCH,),
         )
         delayed = sql.execute(
-            """SELECT due_at, seq, lane, size, topic, TRUE FROM recado_pending
+            """SELECT due_at, seq, lane, size, topic, TRUE, version FROM recado_pending
                WHERE due_at > 0 AND due_at <= ? ORDER BY due_at, seq LIMIT ?""",
             (now(), RELAY_BATCH),
         )

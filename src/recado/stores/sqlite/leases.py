@@ -6,7 +6,7 @@ Renewing a row would need the write lock, which a handler may hold for longer th
 import os
 from pathlib import Path
 
-from recado.stores.shared.leases import Leases, WorkerRow
+from recado.stores.shared.leases import Leases
 from recado.stores.shared.sql import Sql
 
 
@@ -22,14 +22,8 @@ class SqliteLeases(Leases):
             return False
         return True
 
-    async def end_sessions(self, names: list[str]) -> None:
-        pass  # there is no server: see SqliteTransactions.abort
-
-    async def _started(self, owner: int) -> None:
+    def _started(self, owner: int) -> None:
         self._file(owner).touch()
-
-    async def _silence(self, worker: WorkerRow) -> bool:
-        return True
 
     def _ended(self, owner: int) -> None:
         self._file(owner).unlink(missing_ok=True)

@@ -54,6 +54,9 @@ class SqliteTransactions:
         # It vanishes if anything rolls the transaction back, as ON CONFLICT ROLLBACK does.
         await handle.execute(f"SAVEPOINT {_SAVEPOINT}")
 
+    async def set_local(self, handle: Handle, settings: dict[str, str]) -> None:
+        pass  # SQLite has no settings, and no row-level security to read them
+
     async def commit(self, handle: Handle, owner: int, ids: list[int], *, chain: bool) -> None:
         try:
             await handle.commit(f"RELEASE {_SAVEPOINT}")

@@ -4,6 +4,7 @@ CREATE TABLE recado.outbox (
     seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     published_at float8 NOT NULL,
     due_at float8,
+    expires_at float8,
     lane bigint,
     version int NOT NULL,
     size int NOT NULL,
@@ -24,6 +25,7 @@ CREATE TABLE recado.pending (
     published_at float8 NOT NULL,
     lane bigint,
     size int NOT NULL,
+    version int NOT NULL,
     topic text NOT NULL,
     PRIMARY KEY (due_at, seq)
 ) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0,
@@ -61,13 +63,16 @@ CREATE TABLE recado.inbox (
     owner bigint,
     subscription int NOT NULL,
     size int NOT NULL,
+    version int NOT NULL,
     attempts int NOT NULL DEFAULT 0,
     interruptions int NOT NULL DEFAULT 0,
     deaths smallint NOT NULL DEFAULT 0,
     postponed boolean NOT NULL DEFAULT false,
     dead boolean NOT NULL DEFAULT false,
+    notified boolean NOT NULL DEFAULT false, -- its when_dead handler has been queued
     topic text NOT NULL,
-    error text
+    error text,
+    given_up text -- on a row for the when_dead handler: why
 ) WITH (fillfactor = 45, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0,
         vacuum_truncate = false);
 CREATE INDEX inbox_ready ON recado.inbox (subscription, ready_at, id) WHERE ready_at IS NOT NULL;
@@ -80,7 +85,17 @@ CREATE TABLE recado.dead_letters (
     subscription int NOT NULL,
     attempts int NOT NULL,
     error text NOT NULL,
-    traceback text NOT NULL
+    traceback text NOT NULL,
+    expired boolean NOT NULL DEFAULT false,
+    notified boolean NOT NULL DEFAULT false,
+    given_up text
+);
+
+CREATE TABLE recado.schedules (
+    service text,
+    name text,
+    reached float8 NOT NULL,
+    PRIMARY KEY (service, name)
 );
 
 CREATE TABLE recado.workers (
@@ -92,6 +107,7 @@ CREATE TABLE recado.workers (
     started_at float8 NOT NULL,
     expires_at float8 NOT NULL,
     epoch int NOT NULL DEFAULT 0,
+    notify_if_alone boolean NOT NULL DEFAULT false,
     alone bigint,
     -- As part of a key, a change of epoch waits for the claims in flight.
     UNIQUE (id, epoch)
@@ -106,6 +122,11 @@ AS $$ SELECT replace(replace(pattern, '_', E'\\_'), '*', chr(37)) $$;
 CREATE FUNCTION recado.matches(topic text, pattern text) RETURNS boolean LANGUAGE sql IMMUTABLE
 AS $$ SELECT topic LIKE recado.as_like(pattern) $$;
 
+-- Whether a worker whose classes for these topics have these versions can read a message.
+CREATE FUNCTION recado.knows(topic text, version int, topics text[], versions int[]) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+AS $$ SELECT version = 1 OR version <= coalesce(versions[array_position(topics, topic)], version) $$;
+
 -- The functions below keep their plans for the life of a connection, while the tables swing
 -- between empty and huge. Their settings leave the planner only the plan that suits both.
 
@@ -116,25 +137,26 @@ DECLARE
     _transaction xid8 := pg_current_xact_id();
 BEGIN
     WITH stored AS (
-        INSERT INTO recado.outbox (published_at, due_at, lane, version, size, id, source, topic, key,
-                                   causation_id, correlation_id, headers, payload)
-        SELECT _now, _now + delay, lane, version, size, id, source, topic, key,
-               causation_id, correlation_id, headers, payload
+        INSERT INTO recado.outbox (published_at, due_at, expires_at, lane, version, size, id, source,
+                                   topic, key, causation_id, correlation_id, headers, payload)
+        SELECT _now, _now + delay, _now + coalesce(delay, 0) + expires, lane, version, size, id,
+               source, topic, key, causation_id, correlation_id, headers, payload
         FROM json_to_recordset(_messages::json) AS m (
-            delay float8, lane bigint, version int, size int, id text, source text, topic text,
-            key text, causation_id text, correlation_id text, headers text, payload text)
-        RETURNING due_at, seq, published_at, lane, size, topic
+            delay float8, expires float8, lane bigint, version int, size int, id text, source text,
+            topic text, key text, causation_id text, correlation_id text, headers text, payload text)
+        RETURNING due_at, seq, published_at, lane, size, version, topic
     )
-    INSERT INTO recado.pending (due_at, seq, published_at, lane, size, topic)
-    SELECT coalesce(due_at, 0), seq, published_at, lane, size, topic FROM stored;
+    INSERT INTO recado.pending (due_at, seq, published_at, lane, size, version, topic)
+    SELECT coalesce(due_at, 0), seq, published_at, lane, size, version, topic FROM stored;
     IF _hint THEN
         NOTIFY recado;
     END IF;
 END $$;
 
 -- One step of a sweep over (_after, horizon]. A new sweep passes no _horizon and no _began.
+-- Only a test, whose rows nobody else can see, goes without the lock.
 CREATE FUNCTION recado.relay(
-    _after bigint, _horizon bigint, _began float8, _limit int,
+    _after bigint, _horizon bigint, _began float8, _limit int, _lock boolean,
     OUT fed int[], OUT moved int, OUT reached bigint, OUT horizon bigint, OUT began float8,
     OUT oldest_running bigint, OUT own_transaction bigint
 ) LANGUAGE plpgsql
@@ -154,20 +176,20 @@ BEGIN
         SELECT '{}', 0, _after INTO fed, moved, reached;
         RETURN;
     END IF;
-    PERFORM pg_advisory_xact_lock(1919247201, 1);
+    PERFORM pg_advisory_xact_lock(1919247201, 1) WHERE _lock;
     own_transaction := pg_current_xact_id()::text;
     _now := recado.clock();
 
     WITH batch AS MATERIALIZED (
         SELECT *, row_number() OVER () AS turn FROM (
             -- A running maximum, so that a clock set back cannot reorder what was not delayed.
-            (SELECT place, seq, lane, size, topic, true AS prompt,
+            (SELECT place, seq, lane, size, version, topic, true AS prompt,
                     max(published_at) OVER (ROWS UNBOUNDED PRECEDING) AS due_at
              FROM (SELECT ctid AS place, * FROM recado.pending
                    WHERE due_at = 0 AND seq > _after AND seq <= horizon
                    ORDER BY seq LIMIT _limit) prompt)
             UNION ALL
-            (SELECT ctid, seq, lane, size, topic, false, due_at FROM recado.pending
+            (SELECT ctid, seq, lane, size, version, topic, false, due_at FROM recado.pending
              WHERE due_at > 0 AND due_at <= began ORDER BY due_at, seq LIMIT _limit)
             ORDER BY due_at, seq LIMIT _limit
         ) merged
@@ -180,15 +202,15 @@ BEGIN
         JOIN recado.subscriptions s ON s.id = r.subscription
         GROUP BY t.topic, s.id
     ), copies AS MATERIALIZED (
-        SELECT b.turn, b.seq, b.topic, b.size, t.subscription,
+        SELECT b.turn, b.seq, b.topic, b.size, b.version, t.subscription,
                CASE WHEN t.serial THEN 0 ELSE b.lane END AS lane
         FROM batch b LEFT JOIN takers t ON t.topic = b.topic AND t.since <= b.due_at
     ), kept AS (
         INSERT INTO recado.untaken (seq, topic)
         SELECT seq, topic FROM copies WHERE subscription IS NULL
     ), delivered AS (
-        INSERT INTO recado.inbox (subscription, seq, topic, size, lane, ready_at)
-        SELECT subscription, seq, topic, size, lane,
+        INSERT INTO recado.inbox (subscription, seq, topic, size, version, lane, ready_at)
+        SELECT subscription, seq, topic, size, version, lane,
                CASE WHEN lane IS NULL THEN _now
                     WHEN first AND (SELECT false FROM recado.inbox i
                                     WHERE i.lane = c.lane AND i.subscription = c.subscription
@@ -207,12 +229,13 @@ BEGIN
 END $$;
 
 CREATE FUNCTION recado.claim(
-    _owner bigint, _epoch int, _subscription int, _patterns text[], _limit int, _max_bytes bigint,
-    _after_at float8, _after_id bigint
+    _owner bigint, _epoch int, _subscription int, _limit int, _max_bytes bigint,
+    _after_at float8, _after_id bigint,
+    _patterns text[], _when_dead text[], _versioned text[], _versions int[]
 ) RETURNS TABLE (
     id bigint, lane bigint, ready_at float8, attempts int, interruptions int, topic text,
     payload text, message_id text, correlation_id text, causation_id text, source text, key text,
-    version int, published_at float8, headers text
+    version int, published_at float8, headers text, expires_in float8, given_up text
 ) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET enable_hashjoin = off SET enable_mergejoin = off SET enable_memoize = off
@@ -222,6 +245,7 @@ AS $$
 DECLARE
     _now float8 := recado.clock();
     _topics text[] := ARRAY(SELECT recado.as_like(unnest) FROM unnest(_patterns));
+    _dead_topics text[] := ARRAY(SELECT recado.as_like(unnest) FROM unnest(_when_dead));
     _rows tid[];
     _heads bigint[];
     _lanes bigint[];
@@ -241,7 +265,9 @@ BEGIN
         SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) AS bytes FROM (
             SELECT ctid AS place, id, lane, size FROM recado.inbox
             WHERE subscription = _subscription AND (ready_at, id) > (_after_at, _after_id)
-              AND ready_at <= _now AND owner IS NULL AND topic LIKE ANY (_topics)
+              AND ready_at <= _now AND owner IS NULL
+              AND topic LIKE ANY (CASE WHEN given_up IS NULL THEN _topics ELSE _dead_topics END)
+              AND recado.knows(topic, version, _versioned, _versions)
             ORDER BY ready_at, id LIMIT _limit FOR NO KEY UPDATE SKIP LOCKED
         ) heads
     ) summed WHERE bytes - size < _max_bytes;
@@ -253,7 +279,8 @@ BEGIN
                 SELECT place, sum(size) OVER so_far AS bytes, bool_and(free) OVER so_far AS unbroken
                 FROM (
                     SELECT ctid AS place, size,
-                           owner IS NULL AND NOT dead AND topic LIKE ANY (_topics) AS free
+                           owner IS NULL AND NOT dead AND topic LIKE ANY (_topics)
+                           AND recado.knows(topic, version, _versioned, _versions) AS free
                     FROM recado.inbox
                     -- Written so that only the lanes' index gives the order.
                     WHERE lane = ANY (ARRAY[head.lane]) AND subscription = _subscription
@@ -266,10 +293,11 @@ BEGIN
     RETURN QUERY
     WITH claimed AS (
         UPDATE recado.inbox SET owner = _owner WHERE ctid = ANY (_rows)
-        RETURNING id, seq, lane, ready_at, attempts, interruptions
+        RETURNING id, seq, lane, ready_at, attempts, interruptions, given_up
     )
     SELECT c.id, c.lane, c.ready_at, c.attempts, c.interruptions, m.topic, m.payload, m.id,
-           m.correlation_id, m.causation_id, m.source, m.key, m.version, m.published_at, m.headers
+           m.correlation_id, m.causation_id, m.source, m.key, m.version, m.published_at, m.headers,
+           m.expires_at - _now, c.given_up
     FROM claimed c, LATERAL (SELECT * FROM recado.outbox WHERE seq = c.seq OFFSET 0) m;
 END $$;
 

@@ -6,6 +6,7 @@ CREATE TABLE recado_outbox (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
     published_at REAL NOT NULL,
     due_at REAL,
+    expires_at REAL,
     lane INTEGER,
     version INTEGER NOT NULL,
     size INTEGER NOT NULL,
@@ -26,13 +27,15 @@ CREATE TABLE recado_pending (
     published_at REAL NOT NULL,
     lane INTEGER,
     size INTEGER NOT NULL,
+    version INTEGER NOT NULL,
     topic TEXT NOT NULL,
     PRIMARY KEY (due_at, seq)
 ) WITHOUT ROWID;
 
 CREATE TRIGGER recado_published AFTER INSERT ON recado_outbox BEGIN
-    INSERT INTO recado_pending (due_at, seq, published_at, lane, size, topic)
-    VALUES (coalesce(NEW.due_at, 0), NEW.seq, NEW.published_at, NEW.lane, NEW.size, NEW.topic);
+    INSERT INTO recado_pending (due_at, seq, published_at, lane, size, version, topic)
+    VALUES (coalesce(NEW.due_at, 0), NEW.seq, NEW.published_at, NEW.lane, NEW.size, NEW.version,
+            NEW.topic);
 END;
 
 CREATE TABLE recado_untaken (seq INTEGER PRIMARY KEY, topic TEXT NOT NULL);
@@ -66,13 +69,16 @@ CREATE TABLE recado_inbox (
     owner INTEGER,
     subscription INTEGER NOT NULL,
     size INTEGER NOT NULL,
+    version INTEGER NOT NULL,
     attempts INTEGER NOT NULL DEFAULT 0,
     interruptions INTEGER NOT NULL DEFAULT 0,
     deaths INTEGER NOT NULL DEFAULT 0,
     postponed INTEGER NOT NULL DEFAULT 0,
     dead INTEGER NOT NULL DEFAULT 0,
+    notified INTEGER NOT NULL DEFAULT 0, -- its when_dead handler has been queued
     topic TEXT NOT NULL,
-    error TEXT
+    error TEXT,
+    given_up TEXT -- on a row for the when_dead handler: why
 );
 CREATE INDEX recado_inbox_ready ON recado_inbox (subscription, ready_at) WHERE ready_at IS NOT NULL;
 CREATE INDEX recado_inbox_lanes ON recado_inbox (lane, subscription) WHERE lane IS NOT NULL;
@@ -84,7 +90,17 @@ CREATE TABLE recado_dead_letters (
     subscription INTEGER NOT NULL,
     attempts INTEGER NOT NULL,
     error TEXT NOT NULL,
-    traceback TEXT NOT NULL
+    traceback TEXT NOT NULL,
+    expired INTEGER NOT NULL DEFAULT 0,
+    notified INTEGER NOT NULL DEFAULT 0,
+    given_up TEXT
+);
+
+CREATE TABLE recado_schedules (
+    service TEXT,
+    name TEXT,
+    reached REAL NOT NULL,
+    PRIMARY KEY (service, name)
 );
 
 CREATE TABLE recado_workers (
@@ -96,6 +112,7 @@ CREATE TABLE recado_workers (
     started_at REAL NOT NULL,
     expires_at REAL NOT NULL,
     epoch INTEGER NOT NULL DEFAULT 0,
+    notify_if_alone INTEGER NOT NULL DEFAULT 0,
     alone INTEGER
 );
 

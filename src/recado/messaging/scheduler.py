@@ -1,0 +1,50 @@
+"""Publishing schedules' ticks. Every worker tries, and the database lets one succeed."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from recado.messaging.outbox import Outbox
+from recado.messaging.store import Schedules
+
+if TYPE_CHECKING:
+    from recado.messaging.schedule import Schedule
+
+_LOOK_AGAIN_WITHIN = 30.0
+
+log = logging.getLogger("recado")
+
+
+def log_failure(schedule: "Schedule", error: Exception) -> None:
+    log.error(
+        "The schedule %s could not make its event, and will try again.",
+        schedule.name,
+        exc_info=error,
+    )
+
+
+async def publish_due(
+    service: str,
+    schedules: list["Schedule"],
+    store: Schedules,
+    outbox: Outbox,
+    *,
+    ahead: float = 0.0,
+    on_error: Callable[["Schedule", Exception], None] = log_failure,
+) -> float:
+    """Returns how long until there may be more. `ahead` is added to the database's clock."""
+    now, positions = await store.positions(service, [s.name for s in schedules])
+    now += ahead
+    wait = _LOOK_AGAIN_WITHIN
+    for schedule in schedules:
+        last = positions[schedule.name]
+        ticks, reached = schedule.owed(last, now)
+        if reached > last:
+            try:
+                insertion = outbox.insertion([schedule.event_at(tick) for tick in ticks])
+            except Exception as error:
+                on_error(schedule, error)
+                continue
+            await store.advance(service, schedule.name, last, reached, insertion)
+        wait = min(wait, schedule.next_after(reached) - now)
+    return max(0.0, wait)
