@@ -90,7 +90,7 @@ def test_status_counts_every_state(shop, cli):
     assert report["outbox"] == {"pending": 0, "delayed": 1, "untaken": {"customers.joined": 1}}
     assert [worker["subscriptions"] for worker in report["workers"]] == [["kitchen"]]
     assert re.search(r"waiting +running +retrying +held +dead", text)
-    assert re.search(r"shop +kitchen +0 +1 +1 +2 +1 +[\d.]+ s +1", text)
+    assert re.search(r"shop +kitchen +0 +1 +1 +2 +1 +0 +[\d.]+ s +1", text)
     assert "1 message on customers.joined" in text
 
 
@@ -236,7 +236,7 @@ def test_abandon_clears_what_status_shows_as_untaken(shop, cli, relayed):
     [
         ("status no_such_module:bus", "no module 'no_such_module'"),
         ("status json:bus", "has no 'bus'"),
-        ("run json:loads", "not a recado.Bus"),
+        ("run json:codecs", "not a recado.Bus"),
         ("run postgresql://ana:hunter2@/shop", "module:name"),
         ("status mysql://ana:hunter2@/shop", "must look like"),
         ("status ana:hunter2@/shop", "module:name"),

@@ -134,7 +134,7 @@ def test_no_error_or_log_shows_the_password(guarded_server, closed_port, form, c
 )
 def test_what_is_not_a_usable_database(database, fix):
     with pytest.raises(recado.ConfigurationError, match=fix):
-        recado.Bus(database, service="shop")
+        recado.Bus(database, service="shop").migrate()
 
 
 def test_a_relative_sqlite_path_is_fixed_when_the_bus_is_made(tmp_path, monkeypatch):

@@ -81,11 +81,12 @@ class SqlAlchemyHandle(Handle):
         apart = sync_engine.pool.recreate().connect()
         self._connection = _Connection(sync_engine, apart, _allow_revalidate=False)
         self._connection.guard = Guard()
+        self._adapter: Any = apart.dbapi_connection
         self._driver = self._connection.connection.driver_connection
         self._connection.detach()
         if _autocommits(self._connection):
             level = "SERIALIZABLE" if engine.dialect.name == "sqlite" else "READ COMMITTED"
-            engine.dialect.set_isolation_level(self._connection.connection.dbapi_connection, level)
+            engine.dialect.set_isolation_level(self._adapter, level)
         self._transaction: RootTransaction | None = None
         self._session: Session | None = None
 
@@ -141,7 +142,7 @@ class SqlAlchemyHandle(Handle):
         await self._run(self._roll_back)
 
     async def close(self) -> None:
-        await self._run(self._connection.invalidate)
+        await self._run(self._close)
 
     def _commit(self, last: str, value: str) -> None:
         connection, session = self._connection, self._session
@@ -163,6 +164,13 @@ class SqlAlchemyHandle(Handle):
         self._connection.rollback()
         # SQLAlchemy forgets a transaction whose commit failed, but SQLite keeps it open.
         self._connection.connection.rollback()
+
+    def _close(self) -> None:
+        try:
+            self._connection.invalidate()
+        finally:
+            # SQLAlchemy leaves a detached connection to the garbage collector.
+            self._connection.dialect.do_terminate(self._adapter)
 
     def _close_session(self) -> None:
         session, self._session = self._session, None

@@ -57,6 +57,8 @@ class Delivery:
     """No transaction could be begun, which is no fault of the message."""
     disconnected = False
     _in_transaction = False
+    _unasked = False
+    """In a transaction that the handler did not ask for, as on a Django bus."""
     _settings: dict[str, str] | None = None
     _broke: BaseException | None = None
     _over = False
@@ -92,13 +94,15 @@ class Delivery:
 
     async def begin_block(self, annotation: Any) -> Any:
         """Enter `message.transaction(annotation)`."""
+        kind = self.handler.handle_of(annotation, self.lender.dialect)
+        if self._unasked and kind is self.route.handle:
+            self._unasked = False  # the block becomes the end of the transaction that is open
+            return self.lender.lend(annotation)
         if self._over or self.committed or self._in_transaction:
             raise TransactionError(
                 "A delivery commits one transaction, before its handler returns. Take `db` or "
-                "enter message.transaction() once, not both. On a Django bus, subscribe with "
-                "atomic=False to begin it yourself."
+                "enter message.transaction() once, not both."
             )
-        kind = self.handler.handle_of(annotation, self.lender.dialect)
         if kind is None:
             raise TransactionError(f"message.transaction() takes the class of {SUPPORTED}.")
         self._broke = None
@@ -119,7 +123,7 @@ class Delivery:
         finally:
             if self._in_transaction:
                 await self._roll_back()
-            if self.disconnected:
+            if self.disconnected or self.route.handle is not None:
                 self._broke = self._broke or error
             await self.lender.give_back()
 
@@ -155,6 +159,7 @@ class Delivery:
             db = None
             if route.handle is not None:
                 db = await self._begin(route.handle, handler.db_annotation)
+                self._unasked = handler.db_annotation is None
 
             result = route.call(events, message, db)
             if not handler.blocking:
@@ -166,7 +171,7 @@ class Delivery:
                     "never ran. Make it, and any decorator around it, an async def."
                 )
 
-            if db is not None:
+            if db is not None and self._in_transaction:
                 await self._commit(last=False)
             elif self._in_transaction:
                 raise TransactionError("The handler returned inside message.transaction().")
