@@ -55,6 +55,7 @@ class _Connection(asyncpg.Connection):
 class AsyncpgHandle(Handle):
     blocking = False
     dialects = ("postgresql",)
+    prepares = True
 
     def __init__(self, connection: _Connection) -> None:
         self._connection = connection
@@ -62,11 +63,11 @@ class AsyncpgHandle(Handle):
         connection.guard = Guard()
 
     @classmethod
-    async def join(cls, db: Any, dialect: Dialect, statement: str, value: str) -> None:
+    async def join(cls, db: Any, dialect: Dialect, statement: str, *values: Any) -> None:
         require_dialect("postgresql", dialect)
         if not db.is_in_transaction():
             raise no_transaction("`async with db.transaction()`")
-        await db.execute(statement.format("$1"), value)
+        await db.execute(statement.replace("{}", "$1"), *values)
 
     @classmethod
     async def open(cls, database: Database, *, pooled: bool) -> Self:

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from recado.messaging.worker import Worker
 
 _RESERVE_SECONDS = 0.1
-_MAX_RESERVE = 2_000
+_MAX_RESERVE = 4_000
+_MAX_CLAIM = 2_000
 _MAX_CLAIM_BYTES = 4 * 2**20
 _MAX_PROCESS_BYTES = 16 * 2**20
 _STALE_AFTER = 1.0
@@ -200,9 +201,7 @@ class Consumer:
         max_bytes = min(_MAX_CLAIM_BYTES, _MAX_PROCESS_BYTES - worker.bytes_held)
         if wanted < max(1, reserve // 2) or (max_bytes <= 0 and idle <= 0):
             return None
-        limit = min(
-            wanted, max(_MAX_RESERVE, self.batch), max(0, max_bytes) // self._bytes_each + 1
-        )
+        limit = min(wanted, max(_MAX_CLAIM, self.batch), max(0, max_bytes) // self._bytes_each + 1)
         lease = worker.lease
         return Claim(
             lease.owner, 0, self.id, self.router.interests, limit, max(1, max_bytes), self._after

@@ -40,6 +40,9 @@ class Handle(ABC):
     blocking: ClassVar[bool]
     dialects: ClassVar[tuple[Dialect, ...]]
 
+    prepares: ClassVar[bool] = False
+    """Whether `join` keeps statements prepared, and takes several values as $1, $2 and so on."""
+
     name = ""
     """How the server knows this session."""
     chained = False

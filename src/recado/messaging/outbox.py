@@ -13,7 +13,7 @@ from recado.core.encoding import EncodingError
 from recado.errors import PublishError, SchemaError
 from recado.messaging.event import event_type_of
 from recado.messaging.handle import SUPPORTED, handle_for
-from recado.messaging.records import Claimed
+from recado.messaging.records import Claimed, Outgoing
 from recado.messaging.store import Store
 from recado.messaging.topics import lane_of
 
@@ -25,22 +25,6 @@ cause: ContextVar[Claimed | None] = ContextVar("recado.cause", default=None)
 HeaderHook = Callable[[], Mapping[str, str | None] | None]
 
 _encode = msgspec.json.Encoder().encode
-
-
-class Outgoing(msgspec.Struct, omit_defaults=True, gc=False):
-    id: str
-    source: str
-    topic: str
-    version: int
-    payload: str
-    size: int
-    key: str | None = None
-    lane: int | None = None
-    delay: float | None = None
-    expires: float | None = None
-    headers: str | None = None
-    causation_id: str | None = None
-    correlation_id: str | None = None
 
 
 class Outbox:
@@ -79,9 +63,9 @@ class Outbox:
         messages = self._messages(events, delay, headers)
         if messages:
             store = self._store
-            rows = _encode(messages).decode()
+            statement, values = store.insertion(messages, prepared=handle.prepares)
             try:
-                await handle.join(db, store.database.dialect, store.insertion(), rows)
+                await handle.join(db, store.database.dialect, statement, *values)
             except Exception as error:
                 if store.lacks_schema(error):
                     raise SchemaError(
@@ -92,7 +76,8 @@ class Outbox:
 
     def insertion(self, events: Sequence[object]) -> tuple[str, str]:
         """The statement and its value, for events that recado publishes itself."""
-        return self._store.insertion(), _encode(self._messages(events, None, None)).decode()
+        statement, [value] = self._store.insertion(self._messages(events, None, None))
+        return statement, value
 
     def _ambient_headers(self) -> dict[str, str]:
         given = (pair for hook in self._hooks for pair in (hook() or {}).items())
@@ -110,43 +95,42 @@ class Outbox:
         messages = []
         total = 0
         for event in events:
-            message = self._message(event, encoded_headers)
-            message.delay = wait
+            kind = event_type_of(type(event))
+            if kind is None:
+                raise PublishError(_not_an_event(event))
+            try:
+                payload = kind.codec.encode(event)
+            except EncodingError as error:
+                raise PublishError(f"{kind.cls.__name__} cannot be published: {error}") from None
+            size = len(payload) + len(encoded_headers)
+            total += size
+            if size > self._max_size or total > MAX_BYTES_PER_CALL:
+                raise PublishError(self._too_large(kind.cls, size))
+            key = kind.key_of(event)
+            message = Outgoing(
+                _new_id(), self._source, kind.topic, kind.version, payload.decode(), size, key
+            )
+            message.delay, message.expires = wait, kind.expires
+            if key is not None:
+                message.lane = lane_of(kind.stream, key)
+            if encoded_headers:
+                message.headers = encoded_headers.decode()
             if parent is not None:
                 message.causation_id = parent.message_id
                 message.correlation_id = parent.correlation_id or parent.message_id
-            total += message.size
-            if total > MAX_BYTES_PER_CALL:
-                raise PublishError(
-                    f"One call publishes at most {MAX_BYTES_PER_CALL:,} bytes. Make several calls; "
-                    "they can share the transaction."
-                )
             messages.append(message)
         return messages
 
-    def _message(self, event: object, headers: bytes) -> Outgoing:
-        kind = event_type_of(type(event))
-        if kind is None:
-            raise PublishError(_not_an_event(event))
-        try:
-            payload = kind.codec.encode(event)
-        except EncodingError as error:
-            raise PublishError(f"{kind.cls.__name__} cannot be published: {error}") from None
-        size = len(payload) + len(headers)
+    def _too_large(self, cls: type, size: int) -> str:
         if size > self._max_size:
-            raise PublishError(
-                f"{kind.cls.__name__} is {size:,} bytes, over the limit of {self._max_size:,}. "
+            return (
+                f"{cls.__name__} is {size:,} bytes, over the limit of {self._max_size:,}. "
                 "Store the bulk elsewhere and send a reference, or raise max_message_size."
             )
-        message = Outgoing(
-            _new_id(), self._source, kind.topic, kind.version, payload.decode(), size
+        return (
+            f"One call publishes at most {MAX_BYTES_PER_CALL:,} bytes. Make several calls; they "
+            "can share the transaction."
         )
-        message.expires = kind.expires
-        if headers:
-            message.headers = headers.decode()
-        if (key := kind.key_of(event)) is not None:
-            message.key, message.lane = key, lane_of(kind.stream, key)
-        return message
 
 
 def _encode_headers(headers: Mapping[str, str]) -> bytes:

@@ -6,6 +6,22 @@ from typing import Literal
 import msgspec
 
 
+class Outgoing(msgspec.Struct, omit_defaults=True, gc=False):
+    id: str
+    source: str
+    topic: str
+    version: int
+    payload: str
+    size: int
+    key: str | None = None
+    lane: int | None = None
+    delay: float | None = None
+    expires: float | None = None
+    headers: str | None = None
+    causation_id: str | None = None
+    correlation_id: str | None = None
+
+
 class Claimed(msgspec.Struct, gc=False):
     """An inbox row that a worker owns, with its message."""
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("recado")
 
-_YIELD_EVERY = 0.001  # handlers that never suspend must not keep the loop from claiming more
+_YIELD_EVERY = 0.0001  # handlers that never suspend must not keep the loop from claiming more
 _JOB_LIMIT = 1.0  # past this, the rest of a run goes back, and what is finished gets its mark
 
 

@@ -5,13 +5,21 @@ runs them with `drive`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from recado.core.database import Database
 from recado.core.extras import load
 from recado.errors import RecadoError
 from recado.messaging.handle import Handle
-from recado.messaging.records import Buried, Claim, Claimed, Registered, Registration, Settlement
+from recado.messaging.records import (
+    Buried,
+    Claim,
+    Claimed,
+    Outgoing,
+    Registered,
+    Registration,
+    Settlement,
+)
 
 Contention = Literal["wait", "back out", "take turns"]
 """What a handler's transaction does about other transactions' locks."""
@@ -155,8 +163,10 @@ class Store(Protocol):
     @property
     def transactions(self) -> Transactions: ...
 
-    def insertion(self) -> str:
-        """The statement that publishes. `{}` stands for a JSON array of `Outgoing`."""
+    def insertion(
+        self, messages: list[Outgoing], *, prepared: bool = False
+    ) -> tuple[str, Sequence[Any]]:
+        """The statement that publishes, and its values: one text, unless it is to be `prepared`."""
 
     def lacks_schema(self, error: BaseException) -> bool:
         """Whether a driver's error means that recado's tables are missing."""

@@ -1,13 +1,17 @@
 """PostgreSQL. Publishing needs no driver but the application's own, so psycopg loads late."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from msgspec.json import encode
+from msgspec.structs import astuple
 
 from recado.core.database import Database
 from recado.core.extras import load
+from recado.messaging.records import Outgoing
 from recado.stores.postgres.transactions import PostgresTransactions, sqlstate
 
 if TYPE_CHECKING:
@@ -16,6 +20,20 @@ if TYPE_CHECKING:
 # A transaction that notifies holds a cluster-wide lock through its commit, so few of them do.
 _HINT_EVERY = 0.05
 _hinted_at: dict[str, float] = {}
+
+# recado.publish() for one `Outgoing`, without the JSON and the call: a tenth less for the server.
+_ONE = """
+    WITH stored AS (
+        INSERT INTO recado.outbox (id, source, topic, version, payload, size, key, lane, due_at,
+                                   expires_at, headers, causation_id, correlation_id, published_at)
+        SELECT $1, $2, $3, $4, $5, $6, $7, $8, now + $9, now + coalesce($9, 0) + $10,
+               $11, $12, $13, now
+        FROM (SELECT recado.clock() AS now) clock WHERE pg_current_xact_id() IS NOT NULL
+        RETURNING due_at, seq, published_at, lane, size, version, topic
+    )
+    INSERT INTO recado.pending (due_at, seq, published_at, lane, size, version, topic)
+    SELECT coalesce(due_at, 0), seq, published_at, lane, size, version, topic FROM stored"""
+_ONE_WITH_A_HINT = f"{_ONE} RETURNING pg_notify('recado', '')"
 
 
 class PostgresStore:
@@ -30,12 +48,15 @@ class PostgresStore:
     def transactions(self) -> PostgresTransactions:
         return PostgresTransactions(self.database)
 
-    def insertion(self) -> str:
+    def insertion(
+        self, messages: list[Outgoing], *, prepared: bool = False
+    ) -> tuple[str, Sequence[Any]]:
         now, location = monotonic(), self.database.location
-        if now - _hinted_at.get(location, -math.inf) < _HINT_EVERY:
-            return "SELECT recado.publish({}, false)"
-        _hinted_at[location] = now
-        return "SELECT recado.publish({}, true)"
+        if hint := now - _hinted_at.get(location, -math.inf) >= _HINT_EVERY:
+            _hinted_at[location] = now
+        if prepared and len(messages) == 1:
+            return _ONE_WITH_A_HINT if hint else _ONE, astuple(messages[0])
+        return f"SELECT recado.publish({{}}, {hint})", [encode(messages).decode()]
 
     def lacks_schema(self, error: BaseException) -> bool:
         return (

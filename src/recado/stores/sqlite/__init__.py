@@ -1,10 +1,13 @@
 """SQLite: one file, one machine, one writer at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from recado.core.database import Database
+from recado.messaging.records import Outgoing
 
 if TYPE_CHECKING:
     from recado.stores.shared.session import Session
@@ -38,8 +41,10 @@ class SqliteStore:
 
         return SqliteTransactions(self.database)
 
-    def insertion(self) -> str:
-        return _INSERTION
+    def insertion(
+        self, messages: list[Outgoing], *, prepared: bool = False
+    ) -> tuple[str, Sequence[Any]]:
+        return _INSERTION, [msgspec.json.encode(messages).decode()]
 
     def lacks_schema(self, error: BaseException) -> bool:
         return "no such table: recado_" in str(error)
