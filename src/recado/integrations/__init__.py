@@ -1,0 +1,1 @@
+"""recado in other frameworks. Each is imported by name, and needs its extra."""
