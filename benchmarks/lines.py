@@ -39,6 +39,7 @@ LATENCY_10MS = replace(LATENCY, count=100, pause=0.01)
 PUBLISH = Trial(count=10_000, kind="publish", concurrency=16)
 SLOW = Trial("slow", 8_000, concurrency=200, count_connections=True)
 HOT_ROWS = Trial("hot_rows", 20_000, concurrency=4)
+KIT = Trial("session", 200, kind="kit", subscriptions=40)
 IDLE = Trial(kind="idle", pause=3.0)
 
 
@@ -77,6 +78,7 @@ def shapes(name: str, plain: Trial) -> list[Line]:
 LINES = [
     Line("no-db", NO_DB, pgqueuer(NO_DB), at_least=4),
     Line("insert", INSERT, pgqueuer(INSERT), at_least=1.5),
+    Line("insert.stock-peer", INSERT, pgqueuer(replace(INSERT, stock=True))),
     Line("batch", BATCH, pgqueuer(INSERT), at_least=10),
     Line("session", SESSION, procrastinate(SESSION), at_least=2),
     Line("django", DJANGO, procrastinate(DJANGO), at_least=2),
@@ -99,6 +101,9 @@ LINES = [
     Line("sqlite.session", sqlite(SESSION, count=2_000)),
     Line("sqlite.publish", sqlite(PUBLISH, count=3_000, concurrency=1)),
     Line("sqlite.latency", sqlite(LATENCY), figure="latency"),
+    Line("no-db.carried", replace(NO_DB, carried=True), NO_DB, "plain case"),
+    Line("kit", KIT, figure="latency"),
+    Line("sqlite.kit", sqlite(KIT), figure="latency"),
     Line("handle.psycopg", Trial("psycopg_sync", 3_000, concurrency=4)),
     Line("handle.psycopg-async", Trial("psycopg_async", 3_000, concurrency=16)),
     Line("handle.async-session", Trial("async_session", 2_000)),

@@ -113,6 +113,9 @@ class Run:
         _expect("published messages", self._rows(self.side.PUBLISHED), self.trial.count)
         return {"rate": rate}
 
+    def kit(self) -> Figures:
+        return {"latency": 1000 * statistics.median(self.worker.receive())}
+
     async def _fill(self) -> None:
         async with self.side.publisher(self.url) as publish:
             for chunk in make_chunks(self.trial):

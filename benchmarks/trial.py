@@ -11,7 +11,7 @@ class Trial:
     work: str = "no_db"  # a name in `handlers`; a peer does the same in its own way
     count: int = 1
     side: Literal["recado", "pgqueuer", "procrastinate", "plain"] = "recado"
-    kind: Literal["backlog", "latency", "idle", "publish"] = "backlog"
+    kind: Literal["backlog", "latency", "idle", "publish", "kit"] = "backlog"
     store: Literal["postgres", "sqlite"] = "postgres"
     concurrency: int = 8  # recado's handlers, or the connections that publish
     size: int = 200  # bytes in a message
@@ -21,6 +21,8 @@ class Trial:
     old_snapshot: bool = False  # a REPEATABLE READ transaction stays open throughout
     count_connections: bool = False  # not always, since counting takes CPU from the worker
     subscriptions: int = 1
+    carried: bool = False  # every delivery runs within the hook that carries a tenant
+    stock: bool = False  # the peer as it is usually set up, rather than at its fastest
     pause: float = 0.0  # seconds of quiet before each message, in a latency or idle trial
 
     def scaled(self, scale: float) -> Self:

@@ -17,6 +17,9 @@ from .trial import Trial
 
 
 def main(trial: Trial, url: str, pipe: Connection) -> None:
+    if trial.kind == "kit":
+        pipe.send(sides.load(trial.side).time_tests(trial, url))
+        return
     uvloop.run((_publish if trial.kind == "publish" else _handle)(trial, url, pipe))
 
 

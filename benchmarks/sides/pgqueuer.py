@@ -60,12 +60,21 @@ async def _worker(trial, url, seen):
         idle.put_nowait(db)
         seen(event.id)
 
+    async def insert_through_a_pool(job):
+        event = decode(job.payload)
+        await handlers_pool.execute(INSERT, event.id, event.note)
+        seen(event.id)
+
     async def connect():
         idle.put_nowait(await stack.enter_async_context(connect_asyncpg(url)))
 
     async with AsyncExitStack() as stack:
         handler, settings = {"no_db": (no_db, NO_DB), "insert": (insert, INSERTING)}[trial.work]
-        if handler is insert:
+        if trial.stock:
+            handler, settings = insert_through_a_pool, {"batch_size": 100}
+            pool = asyncpg.create_pool(url, min_size=16, max_size=16, reset=_no_reset)
+            handlers_pool = await stack.enter_async_context(pool)
+        elif handler is insert:
             await asyncio.gather(*(connect() for _ in range(INSERT_CONNECTIONS)))
         if trial.kind == "latency":
             # For one message at a time, its defaults and a bare connection are quickest.

@@ -5,13 +5,14 @@ import logging
 import sqlite3
 import time
 from contextlib import asynccontextmanager, closing
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
 
 import recado
 
 from .. import handlers
-from ..events import Event, make_chunks
+from ..events import Event, make_chunks, make_events
 from . import connect_asyncpg, sqlite_path
 
 QUEUE = "recado.inbox"
@@ -51,7 +52,7 @@ async def publisher(url):
             yield to_postgres
 
 
-async def prepare(trial, url, seen):
+def _subscribed(trial, url, seen) -> recado.Bus:
     if trial.work == "django":
         from ..models.django import configure
 
@@ -62,8 +63,34 @@ async def prepare(trial, url, seen):
     bus.subscribe("bench", concurrency=trial.concurrency)(handler)
     for n in range(1, trial.subscriptions):
         bus.subscribe(f"quiet-{n}", topics=f"quiet.topic{n}")(_never_called)
+    if trial.carried:
+        bus.carry(ContextVar("tenant"))
+    return bus
+
+
+async def prepare(trial, url, seen):
+    bus = _subscribed(trial, url, seen)
     await bus.adrain()  # registers the subscriptions, and imports whatever is imported late
     return bus.running()
+
+
+def time_tests(trial, url) -> list[float]:
+    """Users' tests that each make a kit, publish and drain one message, and roll back."""
+    from sqlalchemy import create_engine
+    from sqlalchemy.orm import Session
+
+    from recado.testing import Kit
+
+    bus = _subscribed(trial, url, seen=lambda _: None)
+    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    seconds = []
+    for event in make_events(trial):
+        started = time.monotonic()
+        with Session(engine) as db:
+            bus.publish(db, event)
+            assert Kit(bus, db).drain() == 1
+        seconds.append(time.monotonic() - started)
+    return seconds
 
 
 async def _never_called(message: recado.Message) -> None:

@@ -1,6 +1,7 @@
 """`recado.Bus`: one service's way to publish and to handle messages."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
@@ -12,6 +13,7 @@ from recado.core.database import locate, session_makers
 from recado.core.settings import Duration
 from recado.errors import ConfigurationError
 from recado.messaging.hooks import Hook
+from recado.messaging.message import Message
 from recado.messaging.outbox import MAX_BYTES_PER_CALL, HeaderHook, Outbox
 from recado.messaging.registry import Handlers
 from recado.messaging.resources import Lifespan
@@ -127,6 +129,22 @@ class Bus(Handlers):
             raise ConfigurationError(f"The header hook {name_of(function)} must be a plain def.")
         self._header_hooks.append(function)
         return function
+
+    def carry(self, variable: ContextVar[Any], *, set_local: str | None = None) -> None:
+        """Pass a context variable's text from `publish` to handlers, in a header of its name.
+
+        `set_local` names a PostgreSQL setting that also gets it, in the handler's transaction.
+        """
+
+        def restore(message: Message) -> Iterator[None]:
+            if (value := message.headers.get(variable.name)) is not None:
+                variable.set(value)
+                if set_local is not None:
+                    message.set_local(set_local, value)
+            yield
+
+        self.headers(lambda: {variable.name: variable.get(None)})
+        self.around(restore)
 
     def running(
         self, *, only: str | Sequence[str] | None = None, grace: Duration = 30.0
