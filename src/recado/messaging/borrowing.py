@@ -46,7 +46,7 @@ class Borrowed:
         if permit is None:
             asking = worker.pool.acquire(self._consumer.name, kind)
             if kind.blocking:
-                permit = asyncio.run_coroutine_threadsafe(asking, worker.loop).result()
+                permit = asyncio.run_coroutine_threadsafe(asking, worker.tasks.loop).result()
             else:
                 permit = await asking
             self.permit = permit
@@ -96,8 +96,7 @@ class Borrowed:
             await self.roll_back()
         self.permit = None
         if permit.kind.blocking:
-            with suppress(RuntimeError):  # the loop has closed
-                self._worker.loop.call_soon_threadsafe(self._worker.pool.release, permit)
+            self._worker.tasks.call_soon(self._worker.pool.release, permit)
         else:
             self._worker.pool.release(permit)
 
@@ -112,7 +111,7 @@ class Borrowed:
             if permit is not None and permit.handle is not None:
                 worker.sessions_to_end.append(permit.handle.name)
                 aborted = self._aborted = Future()
-                aborting = worker.spawn(self._transactions.abort(permit.handle))
+                aborting = worker.tasks.spawn(self._transactions.abort(permit.handle))
                 aborting.add_done_callback(lambda _: aborted.set_result(None))
 
     async def _close(self) -> None:

@@ -63,6 +63,7 @@ class Consumer:
         self._unsure = self._settling = self._relay_first = False
         self._seconds_each = math.inf
         self._bytes_each = 1
+        self._most = _MAX_CLAIM
         self._settled_at = self._taking_turns_until = 0.0
 
     # Slots call these, from the loop or from their threads.
@@ -77,8 +78,7 @@ class Consumer:
         self._reports.append(job)
         if not self._signalled:
             self._signalled = True
-            with suppress(RuntimeError):  # the loop has closed
-                self.worker.loop.call_soon_threadsafe(self._wake.set)
+            self.worker.tasks.call_soon(self._wake.set)
 
     def contention(self) -> Contention:
         """Batches that lock the same rows deadlock, so once they have met they go one by one."""
@@ -173,7 +173,7 @@ class Consumer:
         running_low = len(self.buffer) * self.batch <= self._reserve() // 2
         if not running_low and monotonic() - self._settled_at < _SETTLE_EVERY:
             # Let outcomes gather: each statement costs as much as a hundred messages.
-            self.worker.loop.call_later(0.002, self._wake.set)
+            self.worker.tasks.loop.call_later(0.002, self._wake.set)
             return
         self._signalled = False
         if self._reports:
@@ -201,7 +201,9 @@ class Consumer:
         max_bytes = min(_MAX_CLAIM_BYTES, _MAX_PROCESS_BYTES - worker.bytes_held)
         if wanted < max(1, reserve // 2) or (max_bytes <= 0 and idle <= 0):
             return None
-        limit = min(wanted, max(_MAX_CLAIM, self.batch), max(0, max_bytes) // self._bytes_each + 1)
+        limit = min(
+            wanted, max(self._most, idle, self.batch), max(0, max_bytes) // self._bytes_each + 1
+        )
         lease = worker.lease
         return Claim(
             lease.owner, 0, self.id, self.router.interests, limit, max(1, max_bytes), self._after
@@ -287,7 +289,7 @@ class Consumer:
         finally:
             self._settling = False
         self._settled_at = monotonic()
-        self._measure(jobs)
+        self._measure(jobs, len(settlement.returned))
         self._forget(jobs)
         if settlement.returned or settlement.lanes:
             self.notice(0.0 if settlement.returned else math.inf)
@@ -302,8 +304,10 @@ class Consumer:
                     if failure.fate in ("retry", "dead"):
                         failure.fate, failure.wait = "outage", self.worker.outages.pause()
 
-    def _measure(self, jobs: list[Job]) -> None:
+    def _measure(self, jobs: list[Job], returned: int) -> None:
         if handled := sum([job.next for job in jobs]):
+            # While runs keep failing at their start, most of a long claim would only go back.
+            self._most = min(_MAX_CLAIM, 2 * (handled if returned > handled else self._most))
             each = sum([job.seconds for job in jobs]) / handled
             known = math.isfinite(self._seconds_each)
             self._seconds_each = (self._seconds_each + each) / 2 if known else each

@@ -33,7 +33,7 @@ class Quarantine:
         worker = self._worker
         while True:
             await self._arrived.wait()
-            await worker.until(lambda: not any(c.busy for c in worker.consumers.values()))
+            await worker.tasks.until(lambda: not any(c.busy for c in worker.consumers.values()))
             while self._suspects:
                 await self._try(*self._suspects.popleft())
                 if not self._suspects:
@@ -58,7 +58,7 @@ class Quarantine:
         consumer.report(suspect)
 
     async def _settled(self, consumer: "Consumer", job: Job) -> None:
-        await self._worker.until(lambda: job not in consumer.in_hand)
+        await self._worker.tasks.until(lambda: job not in consumer.in_hand)
 
     async def _isolate(self, message: int | None, notify: bool) -> None:
         worker = self._worker

@@ -55,7 +55,7 @@ class Running:
         self._thread.join(timeout=1)  # a handler that ignores cancellation keeps its loop open
 
     def _block_until_drained(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._worker.drained(), self._worker.loop).result()
+        asyncio.run_coroutine_threadsafe(self._worker.drained(), self._worker.tasks.loop).result()
 
     async def _host(self) -> None:
         try:

@@ -40,7 +40,7 @@ class Slot:
         self._delivery: Delivery | None = None
         self._handover = threading.Lock()
         self._called = asyncio.Event()
-        self.task = self._worker.spawn(self._serve())
+        self.task = self._worker.tasks.spawn(self._serve())
 
     def call(self) -> None:
         self._called.set()

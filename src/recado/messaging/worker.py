@@ -6,12 +6,12 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from recado.core.coroutines import drive
+from recado.core.tasks import Tasks
 from recado.errors import ConfigurationError, DatabaseUnavailable, RecadoError
 from recado.messaging import housekeeping
 from recado.messaging.channel import Channel
@@ -53,7 +53,7 @@ class Worker:
         self._served = [s for name, s in bus._subscriptions.items() if not only or name in only]
         self.service = bus.service
         self.store = bus._new_store()
-        self.loop = asyncio.get_running_loop()
+        self.tasks = Tasks(on_failure=self._crash)
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(6)}"
         self.outages = Outages(self.store.database)
         self.consumers: dict[int, Consumer] = {}
@@ -61,12 +61,9 @@ class Worker:
         self.sessions_to_end: list[str] = []
         self.bytes_held = 0
         self.paused = self.stopping = False
-        self.crashed: asyncio.Future[BaseException] = self.loop.create_future()
         self._sessions = itertools.count(1)
-        self._services: set[asyncio.Task[Any]] = set()
         self._closing: asyncio.Task[None] | None = None
         self._listening: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
 
         # Its own connections: for the lease, wake-ups, claims and, given room, the relay.
         patience = max(bus._lease, 10.0)
@@ -77,8 +74,8 @@ class Worker:
             bus._lease,
             self._channel(min(max(bus._lease / 4, 2.0), 8.0)),
             overrunning=self._overrunning,
-            on_lost=lambda owner: self._call_soon(self.lose, owner),
-            on_silence=lambda: self._call_soon(self._drop_connections),
+            on_lost=lambda owner: self.tasks.call_soon(self.lose, owner),
+            on_silence=lambda: self.tasks.call_soon(self._drop_connections),
         )
         self.pool = Pool(self.store.writers or bus._max_connections - 3 - roomy)
         self.relay = Relay(
@@ -94,7 +91,7 @@ class Worker:
             await self._acquire_lease()
             if bus._schedules:  # before any drain can find nothing to do
                 await self.control.attempt(self._publish_ticks)
-                self._serve(self._keep_schedules())
+                self.tasks.serve(self._keep_schedules())
         except BaseException as error:
             await self._close()
             if isinstance(error, RecadoError) or not isinstance(error, Exception):
@@ -102,14 +99,14 @@ class Worker:
             cause = database.redact(str(error))
             raise DatabaseUnavailable(f"The worker could not start: {cause}") from error
         for consumer in self.consumers.values():
-            self._serve(consumer.run())
+            self.tasks.serve(consumer.run())
             consumer.notice()
-        self._serve(self.relay.run())
-        self._serve(self.quarantine.run())
-        self._listening = self._serve(self._listen())
-        self._serve(self._watch())
-        self._serve(housekeeping.take_over_the_dead(self, self._relaying))
-        self._serve(housekeeping.expire_old_messages(self._relaying, self._bus._retention))
+        self.tasks.serve(self.relay.run())
+        self.tasks.serve(self.quarantine.run())
+        self._listening = self.tasks.serve(self._listen())
+        self.tasks.serve(self._watch())
+        self.tasks.serve(housekeeping.take_over_the_dead(self, self._relaying))
+        self.tasks.serve(housekeeping.expire_old_messages(self._relaying, self._bus._retention))
         names = ", ".join(s.name for s in self._served) or "no subscription"
         log.info("%s is running: %s.", self.service, names)
 
@@ -125,9 +122,9 @@ class Worker:
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
-                    await self.until(lambda: not any(consumer.busy for consumer in consumers))
+                    await self.tasks.until(lambda: not any(consumer.busy for consumer in consumers))
             # If the database is away, the lease will run out and hand them back instead.
-            leaving = self._serve(self._leave())
+            leaving = self.tasks.serve(self._leave())
             await asyncio.wait([leaving], timeout=_LEAVING_LIMIT)
         finally:
             await self._close()
@@ -136,7 +133,7 @@ class Worker:
         """Wait until all is done, dead, held, delayed or postponed."""
         consumers = self.consumers
         while True:
-            await self.until(lambda: not any(c.in_hand for c in consumers.values()))
+            await self.tasks.until(lambda: not any(c.in_hand for c in consumers.values()))
             started = monotonic()
             with suppress(DatabaseUnavailable):
                 left = await self._relaying.run(
@@ -148,31 +145,6 @@ class Worker:
                 ):
                     return
             await asyncio.sleep(max(0.01, 4 * (monotonic() - started)))
-
-    async def failure(self) -> None:
-        """Wait for a fault in recado itself, and raise it."""
-        raise await asyncio.shield(self.crashed)
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        pause = 0.0005
-        while not condition():
-            if self.crashed.done():
-                raise self.crashed.result()
-            await asyncio.sleep(pause)
-            pause = min(0.01, pause * 1.5)
-
-    def _serve(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Start a task that is cancelled when the worker stops."""
-        task = self.spawn(coroutine)
-        self._services.add(task)
-        return task
-
-    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Start a task that the worker gives a moment to end when it stops."""
-        task = self.loop.create_task(coroutine)
-        self._tasks.add(task)
-        task.add_done_callback(self._ended)
-        return task
 
     def session_name(self) -> str:
         """A name that lets any worker find this one's sessions on the server."""
@@ -200,24 +172,20 @@ class Worker:
             self.lease.owner, self.lease.valid_until = 0, 0.0
             for consumer in self.consumers.values():
                 consumer.abandon()
-            self._serve(self._rejoin())
+            self.tasks.serve(self._rejoin())
 
     def lost_connection(self, name: str) -> None:
         """From any thread: a handler's connection broke, so the idle ones have probably too."""
         # The server may not have noticed, and still hold the transaction's locks.
         self.sessions_to_end.append(name)
-        self._call_soon(self._close_idle_connections)
+        self.tasks.call_soon(self._close_idle_connections)
 
     def _overrunning(self) -> list[tuple[float, str]]:
         slots = [slot for consumer in list(self.consumers.values()) for slot in consumer.slots]
         return list(filter(None, map(Slot.overrun, slots)))
 
     def _close_idle_connections(self) -> None:
-        self.spawn(self.pool.trim(idle_for=0))
-
-    def _call_soon(self, callback: Callable[..., None], *arguments: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self.loop.call_soon_threadsafe(callback, *arguments)
+        self.tasks.spawn(self.pool.trim(idle_for=0))
 
     def _drop_connections(self) -> None:
         """The network has swallowed a renewal, so other connections may have died silently."""
@@ -226,7 +194,7 @@ class Worker:
         self.control.reset()
         self._relaying.reset()
         self._listening.cancel()
-        self._listening = self._serve(self._listen())
+        self._listening = self.tasks.serve(self._listen())
         self._close_idle_connections()
         for consumer in self.consumers.values():
             consumer.replace_slots(Slot.cut_off)
@@ -310,7 +278,7 @@ class Worker:
             for consumer in self.consumers.values():
                 consumer.watch(now)
             if self.sessions_to_end and (ending is None or ending.done()):
-                ending = self._serve(self._try_to_end_sessions())
+                ending = self.tasks.serve(self._try_to_end_sessions())
             await self.pool.trim()
 
     async def _try_to_end_sessions(self) -> None:
@@ -321,7 +289,7 @@ class Worker:
         consumers = self.consumers.values()
         for consumer in consumers:
             consumer.abandon_slots()
-        await self.until(lambda: all(consumer.settled for consumer in consumers))
+        await self.tasks.until(lambda: all(consumer.settled for consumer in consumers))
         while True:
             with suppress(DatabaseUnavailable):
                 await self.end_sessions()
@@ -329,7 +297,7 @@ class Worker:
                 return
 
     def _close(self) -> asyncio.Future[None]:
-        self._closing = self._closing or self.loop.create_task(self._shut_down())
+        self._closing = self._closing or asyncio.create_task(self._shut_down())
         return asyncio.shield(self._closing)
 
     async def _shut_down(self) -> None:
@@ -338,21 +306,14 @@ class Worker:
         channels = {self.control, self._relaying}
         for channel in channels:
             channel.sever()
-        for task in self._services:
-            task.cancel()
         for consumer in self.consumers.values():
             consumer.abandon()
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=1)
+        await self.tasks.stop()
         for channel in channels:
             await channel.close()
         await self.pool.trim(idle_for=0)
         await asyncio.to_thread(self.lease.join)
 
-    def _ended(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        self._services.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not self.crashed.done():
-            log.critical("The worker has failed, and is stopping.", exc_info=error)
-            self.crashed.set_result(error)
-            self._close()  # its lease runs out, and others take over
+    def _crash(self, error: BaseException) -> None:
+        log.critical("The worker has failed, and is stopping.", exc_info=error)
+        self._close()  # its lease runs out, and others take over
