@@ -1,5 +1,6 @@
 """Django's connection."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,6 +9,8 @@ from django.db import connections, transaction
 from recado.core.database import Database, Dialect
 from recado.handles.rules import Guard, no_transaction, require_dialect
 from recado.messaging.handle import Handle
+
+log = logging.getLogger("recado")
 
 
 class DjangoHandle(Handle):
@@ -18,6 +21,7 @@ class DjangoHandle(Handle):
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
+        self._first_driver = connection.connection
         self._guard = Guard()
         self._atomic: transaction.Atomic | None = None
         self._displaced: Any = None
@@ -73,13 +77,22 @@ class DjangoHandle(Handle):
             self._guard.rolled_back()
         self._guard.before_commit()
         await self.execute(last.format(f"'{value}'"))
-        self._leave()
+        committed: list[bool] = []
+        if callbacks := self._connection.run_on_commit:
+            callbacks.insert(0, (set(), lambda: committed.append(True), False))
+        try:
+            self._leave()
+        except Exception:
+            if not committed:
+                raise
+            log.exception("An on_commit callback failed; its message is done.")
 
     async def rollback(self) -> None:
         if self._atomic is not None:
             self._connection.needs_rollback = True
         self._leave()
-        if self.driver is None or not self._connection.is_usable():
+        # When a rollback fails, Django connects again, which would hide the loss.
+        if self.driver is not self._first_driver or not self._connection.is_usable():
             raise ConnectionError("Django's connection was lost.")
 
     async def close(self) -> None:
