@@ -1,8 +1,10 @@
 """A test's own connection, as the kit uses it: to query, to make savepoints, and to lend."""
 
 import inspect
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar
 
@@ -137,12 +139,16 @@ class _Asyncpg(Guest):
 
 
 class _Django(Guest):
+    _callbacks_before: Mapping[Any, int] = {}
+    """During a drain: each of the test's connections, and how many `on_commit` callbacks it had."""
+    _depth = 0
+
     @property
     def driver(self) -> Any:
         return self.db.connection
 
     async def query(self, sql: str, parameters: Any = None) -> list[Any]:
-        self.db.ensure_connection()
+        self.db.cursor().close()  # connects, or refuses a database that the test has not declared
         # Underneath Django, which rewrites placeholders, and counts queries for assertNumQueries.
         cursor = self.driver.cursor()
         cursor.execute(*((sql, parameters) if parameters else (sql,)))
@@ -150,13 +156,41 @@ class _Django(Guest):
 
     @asynccontextmanager
     async def savepoint(self) -> AsyncIterator[None]:
-        earlier = len(self.db.run_on_commit)
         with load("django.db.transaction:atomic")(using=self.db.alias):
             yield
-        # The test's own transaction never commits, so Django would never run these.
-        callbacks = self.db.run_on_commit
-        while len(callbacks) > earlier:
-            callbacks.pop(earlier)[1]()
+        self._run_callbacks()
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self._depth:
+            self._run_callbacks()  # those of a handler with no transaction
+        self._depth += 1
+        try:
+            return await work
+        finally:
+            self._depth -= 1
+
+    async def before(self) -> None:
+        connections = load("django.db:connections")
+        self._callbacks_before = {c: len(c.run_on_commit) for c in connections.all()}
+        for connection in self._callbacks_before:
+            connection.inc_thread_sharing()
+
+        def share() -> None:
+            for connection in self._callbacks_before:
+                connections[connection.alias] = connection
+
+        # The async ORM's usual thread has connections of its own, outside the test's transaction.
+        bridge = load("asgiref.sync:SyncToAsync")
+        self._usual_thread = bridge.single_thread_executor
+        bridge.single_thread_executor = ThreadPoolExecutor(1, initializer=share)
+
+    async def after(self) -> None:
+        bridge = load("asgiref.sync:SyncToAsync")
+        bridge.single_thread_executor.shutdown()
+        bridge.single_thread_executor = self._usual_thread
+        for connection in self._callbacks_before:
+            connection.dec_thread_sharing()
+        self._callbacks_before = {}
 
     def lend(self, kind: type[Handle], annotation: Any, guard: Guard) -> Any:
         self._guard = guard
@@ -165,6 +199,19 @@ class _Django(Guest):
     def flush_lent(self) -> None:
         if self.db.needs_rollback:
             self._guard.rolled_back()
+
+    def _run_callbacks(self) -> None:
+        """The test's own transaction never commits, so Django would never run them."""
+        for connection, earlier in self._callbacks_before.items():
+            while len(connection.run_on_commit) > earlier:
+                _, callback, robust = connection.run_on_commit.pop(earlier)
+                try:
+                    callback()
+                except Exception:
+                    if not robust:
+                        del connection.run_on_commit[earlier:]
+                        raise
+                    logging.getLogger("recado").exception("An on_commit callback failed.")
 
 
 def guest_for(db: Any, database: Database) -> Guest:

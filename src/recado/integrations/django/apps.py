@@ -1,0 +1,37 @@
+"""What happens when Django starts."""
+
+from django.apps import AppConfig
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.db.models.signals import post_migrate
+from django.utils.module_loading import import_string
+
+from recado.integrations.django import conf
+from recado.integrations.django.buses import all_buses, bus_for
+from recado.integrations.django.checks import check_buses
+from recado.integrations.django.discovery import discover
+from recado.integrations.django.schema import install_without_migrations
+
+
+class RecadoConfig(AppConfig):
+    name = "recado.integrations.django"
+    label = "recado"
+    verbose_name = "Recado"
+
+    def ready(self) -> None:
+        checks.register(check_buses, "recado")
+        post_migrate.connect(install_without_migrations, sender=self)
+        try:
+            buses = all_buses()
+        except ImproperlyConfigured:
+            return  # the checks report it, and any use of a bus raises it again
+        settings = conf.read()
+        for alias, arguments in settings.buses.items():
+            if path := arguments.get("lifespan"):
+                try:
+                    buses[alias]._lifespan = import_string(path)
+                except ImportError as error:
+                    problem = f'RECADO["LIFESPAN"] cannot be imported: {error}'
+                    raise ImproperlyConfigured(problem) from error
+        if settings.handlers_module:
+            discover(settings.handlers_module, bus_for())
