@@ -1,0 +1,22 @@
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    operations = (
+        migrations.CreateModel(
+            name="Order",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("dish", models.CharField(max_length=100)),
+                ("email", models.EmailField(max_length=254)),
+                ("failure", models.TextField(blank=True)),
+            ],
+        ),
+    )

@@ -1,0 +1,31 @@
+"""A request's id follows it into the handlers, and into whatever they publish."""
+
+from contextvars import ContextVar
+from uuid import uuid4
+
+import recado
+from recado.integrations.django import bus
+
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+
+
+def middleware(get_response):
+    def respond(request):
+        token = request_id.set(request.headers.get("X-Request-Id") or uuid4().hex)
+        try:
+            return get_response(request)
+        finally:
+            request_id.reset(token)
+
+    return respond
+
+
+@bus.headers
+def send():
+    return {"request_id": request_id.get()}
+
+
+@bus.around
+def receive(message: recado.Message):
+    request_id.set(message.headers.get("request_id"))
+    yield

@@ -1,0 +1,26 @@
+"""Projects' own tests, under Django's runner and under pytest."""
+
+from tests.django_app.conftest import Project
+from tests.support.processes import ROOT
+
+
+def test_the_kit_under_djangos_runner(project):
+    assert "Ran 16 tests" in project.manage("test cases_kit --parallel 2 --noinput")
+
+
+def test_the_kit_and_the_admin_under_xdist(project):
+    assert "28 passed" in project.python("-m", "pytest", "-n2")
+
+
+def test_the_fixture_alone_gets_test_databases_even_without_migrations(processes):
+    project = Project(processes)
+    only = "cases_fixtures.py::test_the_kit_needs_no_glue_and_leaves_nothing[1]"
+    assert "1 passed" in project.python("-m", "pytest", "--no-migrations", only)
+    assert not list(project.folder.glob("*.db"))
+
+
+def test_the_example(processes):
+    shop = Project(processes, source=ROOT / "examples/django_shop")
+    assert "Ran 2 tests" in shop.manage("test")
+    assert "4 passed" in shop.python("-m", "pytest")
+    shop.manage("makemigrations --check")
