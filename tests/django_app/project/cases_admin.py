@@ -116,10 +116,12 @@ def test_each_database_has_its_own_letters(letters, recado_kit):
     kit_for("the-books").drain(raise_errors=False)
     client = staff("view", "discard")
     assert client.get(f"{LIST}?database=replica").status_code == 404
-    [link] = re.findall(r'href="([^"]*/change/.*?)"', client.get(f"{LIST}?database=the-books").text)
+    found = client.get(f"{LIST}?database=the-books&q=unbalanced")
+    [link] = re.findall(r'href="([^"]*/change/.*?)"', found.text)
     page = client.get(unescape(link))
     assert "unbalanced" in page.text
-    submit(client, submit(client, page, action="discard"))
+    back = submit(client, submit(client, page, action="discard"))
+    assert back.context["cl"].query == "unbalanced"
     assert (len(recado_kit.dead_letters()), kit_for("the-books").dead_letters()) == (3, [])
 
 
@@ -141,8 +143,6 @@ def test_a_hundred_thousand(letters):
     assert listed(client, "q=error 1050000") == ["1050000"]
     page = client.get(f"{LIST}1050000/change/")
     assert "Replayed 1 dead letter." in submit(client, page, action="replay").text
-    print("pages", time.monotonic() - started)
     form = {"action": "replay", "_selected_action": 1, "select_across": 1, "index": 0}
     assert "Replayed 10,000 dead" in client.post(f"{LIST}?q=error 101", form, follow=True).text
-    print("all", time.monotonic() - started)
     assert time.monotonic() - started < 30  # a plan that is quadratic takes many minutes

@@ -3,7 +3,7 @@
 import time
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
 import msgspec
 from django.contrib import admin
@@ -114,7 +114,10 @@ class DeadLetterAdmin(ModelAdmin):
         letter = self.get_object(request, object_id)
         if letter is None:
             raise Http404("There is no such dead letter. It may have been replayed or discarded.")
-        query = urlencode({"database": letter._state.db}) if len(all_buses()) > 1 else ""
+        filters = dict(parse_qsl(request.GET.get("_changelist_filters", "")))
+        if len(all_buses()) > 1:
+            filters["database"] = str(letter._state.db)
+        filters.pop("p", None)  # that page may be gone once this letter is
         return self._page(
             request,
             "letter",
@@ -139,7 +142,7 @@ class DeadLetterAdmin(ModelAdmin):
                 "Traceback": letter.traceback,
             },
             actions=[name for name in self.actions if name in self.get_actions(request)],
-            query=query,
+            query=urlencode(filters),
         )
 
     @admin.action(permissions=["replay"], description="Replay selected dead letters")
