@@ -1,8 +1,10 @@
 """Mistakes in events, handlers and settings fail where they are written, with the fix."""
 
+import asyncio
 import functools
 import math
 import sqlite3
+import typing
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -182,3 +184,49 @@ def test_the_many_ways_to_write_a_handler(sqlite_url):
 
     assert sorted(seen) == ["method", "object", "partial", "quoted"]
     assert shop.effects() == [5]
+
+
+def test_a_plain_decorator_around_an_async_def_is_awaited(sqlite_url):
+    shop, seen = Shop(sqlite_url), []
+
+    async def cook(event: Ping):
+        await asyncio.sleep(0)
+        seen.append(event)
+
+    logged = functools.wraps(cook)(lambda *args, **kwargs: cook(*args, **kwargs))
+    shop.bus.subscribe("kitchen", redeliver=attempts(1))(logged)
+    shop.publish(Ping(1))
+    shop.bus.drain()
+
+    assert (seen, shop.dead()) == ([Ping(1)], [])
+
+
+def test_an_optional_handle_and_typings_list_mean_what_they_say(sqlite_url):
+    shop, seen = Shop(sqlite_url), []
+
+    @shop.bus.subscribe("kitchen", redeliver=attempts(1))
+    def cook(
+        events: typing.List[Ping],  # noqa: UP006
+        messages: typing.List[recado.Message],  # noqa: UP006
+        db: Session | None = None,
+    ):
+        seen.append((events, [message.id for message in messages], isinstance(db, Session)))
+
+    ids = shop.publish(Ping(1), Ping(2))
+    shop.bus.drain()
+
+    assert seen == [([Ping(1), Ping(2)], ids, True)]
+
+
+def test_a_key_may_name_a_property_but_not_a_method():
+    @dataclass
+    class Shipped:
+        order: int
+
+        @property
+        def region(self): ...
+        def route(self): ...
+
+    recado.event("orders.shipped", key="region")(Shipped)
+    with refused("'route' is not a field"):
+        recado.event("orders.shipped", key="route")(Shipped)

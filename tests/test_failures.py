@@ -4,12 +4,15 @@ import asyncio
 import logging
 import random
 import sqlite3
+import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
 
 import psycopg
 import pytest
+from sqlalchemy import text
+from sqlalchemy.orm import Session
 
 import recado
 from tests.shop import Boom, Ping, Placed, Shop, attempts, collect, write
@@ -292,3 +295,84 @@ def test_batches_on_hot_rows_neither_deadlock_nor_spend_attempts(postgres_url):
     shop.bus.drain()
 
     assert (sum(shop.effects()), shop.dead(), errors) == (1_000, [], [])
+
+
+@pytest.mark.parametrize("then", ["succeeds", "fails"])
+@pytest.mark.parametrize("transaction", [True, False], ids=["db", "no db"])
+def test_retry_later_in_a_keyed_batch_keeps_the_order_and_doubles_nothing(shop, transaction, then):
+    troubles = [recado.RetryLater(0.05), *[Boom()] * (4 if then == "fails" else 0)]
+    done = []
+
+    def cook(events: list[Placed]):
+        if troubles and events[0].n == 0:
+            raise troubles.pop(0)
+        done.extend(event.n for event in events)
+
+    def with_db(events: list[Placed], db: shop.Db):
+        cook(events)
+
+    redeliver = recado.Redelivery(base=0.1, cap=0.1)
+    shop.bus.subscribe("kitchen", redeliver=redeliver)(with_db if transaction else cook)
+    shop.publish(*(Placed(1, n) for n in range(4)))
+    with shop.bus.running():
+        shop.wait_for_backlog("kitchen")
+
+    assert (done, troubles) == ([0, 1, 2, 3], [])
+
+
+def test_a_plain_defs_batch_that_overruns_frees_its_locks_for_its_own_messages(shop):
+    hung, let_go = threading.Event(), threading.Event()
+    shop.sql(write(0))
+
+    @shop.bus.subscribe("totals", timeout=0.5, concurrency=1, redeliver=attempts(1))
+    def add_up(events: list[Ping], db: shop.Db):
+        db.execute(f"UPDATE effects SET n = n + {len(events)}")
+        if not hung.is_set():
+            hung.set()
+            let_go.wait(60)
+
+    shop.publish(*map(Ping, range(6)))
+    try:
+        shop.bus.drain()
+    finally:
+        let_go.set()
+
+    assert (shop.effects(), shop.dead()) == ([6], [])
+
+
+def test_connections_that_died_while_idle_spend_no_attempt(postgres_url):
+    shop, together = Shop(postgres_url), threading.Barrier(8, timeout=20)
+
+    @shop.bus.subscribe("kitchen", redeliver=attempts(1))
+    def cook(event: Ping, db: Session):
+        db.execute(text("SET application_name = 'idle in the pool'" if event.n else write(0)))
+        if event.n:
+            together.wait()
+
+    shop.publish(*[Ping(1)] * 8)
+    with shop.bus.running():
+        shop.wait_for_backlog("kitchen")
+        ended = shop.sql(
+            """SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
+               WHERE datname = current_database() AND application_name = 'idle in the pool'"""
+        )
+        shop.publish(Ping(0))
+        wait_until(lambda: shop.effects() or shop.dead())
+
+    assert (len(ended), shop.effects(), shop.dead()) == (8, [0], [])
+
+
+@pytest.mark.parametrize("field", ["message_id", "id"])
+def test_an_operator_takes_one_id_as_one_and_not_as_its_digits(sqlite_url, field):
+    shop = Shop(sqlite_url)
+
+    @shop.bus.subscribe("kitchen")
+    def cook(event: Ping):
+        raise recado.PermanentError
+
+    shop.publish(*map(Ping, range(12)))
+    shop.bus.drain()
+    *others, last = shop.dead()
+
+    assert shop.operator.discard(ids=str(last[field])) == 1
+    assert shop.dead() == others

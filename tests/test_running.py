@@ -2,13 +2,16 @@
 
 import asyncio
 import contextvars
+import sys
 import threading
 import time
 
+import psycopg
 import pytest
 
 import recado
-from tests.shop import Joined, Ping, Shop, attempts, collect, write
+from recado.core.coroutines import drive
+from tests.shop import Joined, Ping, Placed, Shop, attempts, collect, write
 from tests.support.waiting import wait_until
 
 tenant = contextvars.ContextVar("tenant", default=None)
@@ -204,3 +207,51 @@ def test_drain_follows_a_chain_of_messages_to_its_end(shop):
     asyncio.run(shop.bus.adrain())
 
     assert last == [Joined(1)]
+
+
+def test_many_suspects_each_run_alone_and_the_worker_goes_on(shop):
+    def dawdle(frame, event, result):
+        """As on a busy machine, a slot's thread is slow to tell that it has found no more work."""
+        if event == "return" and frame.f_code is drive.__code__:
+            time.sleep(0.03)
+
+    seen = []
+
+    @shop.bus.subscribe("kitchen", concurrency=1)
+    def cook(event: Ping):
+        sys.setprofile(dawdle)
+        seen.append(event)
+
+    shop.bus.drain()
+    shop.publish(*map(Ping, range(10)))
+    shop.new_bus().drain()  # only relays
+    shop.sql(f"UPDATE {shop.table('inbox')} SET interruptions = 2")  # as after two crashes
+
+    with shop.bus.running(grace=1):
+        wait_until(lambda: len(seen) >= 10, "every suspect to run", timeout=10)
+
+    assert sorted(event.n for event in seen) == list(range(10))
+
+
+@pytest.mark.timeout(60)
+def test_statistics_of_an_empty_inbox_do_not_make_a_keyed_backlog_quadratic(postgres_url):
+    shop, count = Shop(postgres_url), 60_000
+    shop.sql("ALTER TABLE recado.inbox SET (autovacuum_enabled = false)")
+
+    @shop.bus.subscribe("kitchen")
+    def cook(events: list[Placed]):
+        pass
+
+    shop.publish(*map(Placed, range(1_000)))
+    shop.bus.drain()
+    with psycopg.connect(shop.url, autocommit=True) as db:
+        db.execute("VACUUM ANALYZE recado.inbox")
+    shop.publish(*(Placed(n // 2) for n in range(count)))
+
+    # This release leaves the backlog alone, but must look through it to drain and to leave.
+    release = shop.new_bus()
+    collect(release, "kitchen", Ping)
+    release.drain()
+
+    assert shop.operator.status()["workers"] == []
+    assert sum(shop.backlog("kitchen").values()) == count

@@ -9,7 +9,7 @@ from sqlalchemy import NullPool, create_engine, text
 import recado
 from recado.operations import Operator
 from tests.shop import Boom, Ping, Placed, Shop, attempts, collect, write
-from tests.support.servers import find_program
+from tests.support.servers import find_program, fresh_database
 from tests.support.waiting import wait_until
 
 
@@ -142,3 +142,11 @@ def test_a_database_with_a_stricter_default_isolation(postgres_url, level):
     assert sorted(shop.effects(), key=lambda n: n % 10) == sorted(range(300), key=lambda n: n % 10)
     assert sum(map(len, audits)) == 300
     assert levels == {level}
+
+
+def test_a_database_that_is_not_in_utf8_is_refused(postgres_server):
+    with fresh_database(postgres_server, "ENCODING 'LATIN1' LOCALE 'C'") as url:
+        bus = recado.Bus(url, service="shop")
+        for action in (bus.migrate, bus.drain):
+            with pytest.raises(recado.SchemaError, match=r"LATIN1.*UTF8"):
+                action()

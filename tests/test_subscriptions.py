@@ -244,3 +244,14 @@ def test_the_recipe_of_idempotency_keys_never_changes(shop):
 
     # Remote services remember these. A release that changed this one would charge people twice.
     assert keys == ["55cc6284-774a-5d5d-88e3-79baa6ef3499"]
+
+
+def test_a_topic_whose_handler_is_gone_is_named_in_a_warning(shop, caplog):
+    deploy(shop, "kitchen", Placed | Paid)
+    assert "no handler" not in caplog.text
+
+    deploy(shop, "kitchen", Placed)
+
+    [warning] = [record for record in caplog.records if "no handler" in record.getMessage()]
+    assert warning.levelname == "WARNING"
+    assert "recado unsubscribe TARGET kitchen --topic orders.paid" in warning.getMessage()

@@ -148,3 +148,24 @@ def test_a_relative_sqlite_path_is_fixed_when_the_bus_is_made(tmp_path, monkeypa
 
     assert [path.name for path in tmp_path.rglob("*.db")] == ["my shop #1.db"]
     assert (tmp_path / "my shop #1.db").exists()
+
+
+@pytest.mark.parametrize("password", ["hunter2?x=9", "1234?x=9", "hunter2?"])
+def test_a_password_cut_short_by_a_question_mark_is_refused(password):
+    with pytest.raises(recado.ConfigurationError, match="Percent-encode") as caught:
+        recado.Bus(f"postgresql://ana:{password}@{HOST}/shop", service="shop")
+
+    assert password[:4] not in "".join(traceback.format_exception(caught.value))
+
+
+def test_an_engines_options_reach_every_driver(postgres_url):
+    shop = Shop(postgres_url)
+    shop.sql("CREATE SCHEMA app; ALTER TABLE effects SET SCHEMA app")
+    url = sqlalchemy.make_url(postgres_url).set(drivername="postgresql+psycopg")
+    url = url.update_query_dict({"options": "-c search_path=app"})
+    bus = recado.Bus(sqlalchemy.create_engine(url), service="shop")
+    handle_on_every_driver(bus)
+
+    shop.publish(Ping(1))
+    with bus.running():
+        wait_until(lambda: len(shop.sql("SELECT n FROM app.effects")) == 4, timeout=10)

@@ -2,11 +2,13 @@
 
 import pytest
 from django.db import models, transaction
+from sqlalchemy import create_engine
 from sqlalchemy import event as events
+from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 import recado
-from tests.conformance.kits import only
+from tests.conformance.kits import only, settled
 from tests.shop import Boom, Ping, attempts
 
 
@@ -92,3 +94,30 @@ async def test_djangos_models_and_on_commit_follow_the_handlers_transaction(kit)
     await kit.drain()
 
     assert (kit.effects(), committed) == ([3], [[3]])
+
+
+@only("-Session")
+async def test_a_flush_event_may_publish(kit):
+    async with kit.begin() as db:
+        events.listen(db, "after_flush", lambda session, _: kit.bus.publish(session, Ping(1)))
+        db.add(Effect(n=1))
+
+    assert (kit.effects(), [message.data for message in kit.messages()]) == ([1], [{"n": 1}])
+
+
+@only("Session")
+async def test_handlers_need_no_place_in_the_applications_pool(kit):
+    create = create_engine if kit.blocking else create_async_engine
+    engine = create(kit.engine_url, pool_size=1, max_overflow=0, pool_timeout=1)
+    kit.bus = recado.Bus(engine, service="shop")
+
+    @kit.handler(redeliver=attempts(1))
+    async def cook(event, message, db):
+        await kit.write(db, event.n)
+
+    kit.publish(Ping(1))
+    async with kit.within(engine.connect()):
+        await kit.drain()
+    await settled(engine.dispose())
+
+    assert kit.effects() == [1]

@@ -108,3 +108,25 @@ def test_a_frozen_worker_cannot_commit_what_another_has_done(stage_for, role):
     stage.assert_all_well([0, 1])
     assert stage.query("SELECT pid FROM effects ORDER BY n") == [(other.pid,), (frozen.pid,)]
     assert stage.query("SELECT total FROM counter") == [(2 if role.locks_row else 0,)]
+
+
+@pytest.mark.parametrize(
+    "role",
+    [
+        pytest.param(Subscription("asyncpg", style="late"), id="before-its-transaction"),
+        pytest.param(Subscription("asyncpg", locks_row=True), id="holding-a-row-lock"),
+    ],
+)
+def test_a_handler_that_blocks_the_loop_past_its_limit_loses_its_message(on_postgres, role):
+    stage = on_postgres
+    stage.publish(*jobs([0]))
+    stuck = stage.worker(replace(role, gated=True, blocks_loop=True, options={"timeout": 0.2}))
+    stage.wait_for_tries(1)
+
+    other = stage.worker(role)
+    stage.wait_for_effects(1, timeout=30)
+    stage.open_gate()
+
+    assert (stuck.stop(), other.stop()) == (0, 0)
+    stage.assert_all_well([0])
+    assert stage.query("SELECT pid FROM effects") == [(other.pid,)]

@@ -89,10 +89,10 @@ def shared_postgres() -> str | None:
 
 
 @contextmanager
-def fresh_database(server_url: str) -> Iterator[str]:
+def fresh_database(server_url: str, options: str = "ENCODING 'UTF8'") -> Iterator[str]:
     name = f"recado_test_{secrets.token_hex(6)}"
     with psycopg.connect(server_url, autocommit=True) as db:
-        db.execute(f"CREATE DATABASE {name} TEMPLATE template0 ENCODING 'UTF8'")
+        db.execute(f"CREATE DATABASE {name} TEMPLATE template0 {options}")
     try:
         yield with_database(server_url, name)
     finally:
