@@ -34,6 +34,11 @@ class Database:
     """The application's session makers."""
     django_alias: str | None = None
 
+    @property
+    def migrating(self) -> str:
+        """What its user runs to migrate it."""
+        return "`manage.py migrate`" if self.django_alias else "`recado migrate` or bus.migrate()"
+
     def redact(self, text: str) -> str:
         for name in _SECRETS:
             if secret := self.options.get(name):
@@ -130,5 +135,8 @@ def _from_django(connection: Any) -> Database:
         for name, value in connection.get_connection_params().items()
         if isinstance(value, str | int) and name not in _DRIVER_ONLY
     }
+    if role := connection.settings_dict["OPTIONS"].get("assume_role"):
+        escaped = re.sub(r"([\\ ])", r"\\\1", role)
+        options["options"] = f"{options.get('options', '')} -c role={escaped}".strip()
     name = quote(options.pop("dbname", ""), safe="")
     return Database("postgresql", f"postgresql:///{name}", options)

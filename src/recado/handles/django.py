@@ -8,7 +8,7 @@ from django.db import connections, transaction
 
 from recado.core.database import Database, Dialect
 from recado.handles.rules import Guard, no_transaction, require_dialect
-from recado.messaging.handle import Handle
+from recado.messaging.handle import Handle, wrong_database
 
 log = logging.getLogger("recado")
 
@@ -37,6 +37,8 @@ class DjangoHandle(Handle):
 
     @classmethod
     async def open(cls, database: Database, *, pooled: bool) -> Self:
+        if connections[database.django_alias or "default"].vendor != database.dialect:
+            raise wrong_database()
         connection = connections.create_connection(database.django_alias or "default")
         options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
         connection.settings_dict = {

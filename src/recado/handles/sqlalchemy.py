@@ -20,7 +20,7 @@ from sqlalchemy.orm import Session, scoped_session
 from recado.core.database import Database, Dialect
 from recado.core.extras import load
 from recado.handles.rules import Guard, no_transaction, require_dialect
-from recado.messaging.handle import Handle
+from recado.messaging.handle import Handle, wrong_database
 
 T = TypeVar("T")
 
@@ -108,6 +108,8 @@ class SqlAlchemyHandle(Handle):
             else:
                 driver = database.driver if database.driver in cls._drivers else cls._drivers[0]
             engine = _own_engine(cls._create_engine, database, driver, pooled)
+        if engine.dialect.name != database.dialect:
+            raise wrong_database()
         return await cls._run(cls, engine, maker)
 
     _create_engine: Callable[..., Any] = staticmethod(create_engine)

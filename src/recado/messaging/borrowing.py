@@ -51,7 +51,9 @@ class Borrowed:
                 permit = await asking
             self.permit = permit
         if permit.handle is None:
-            permit.handle = await self._transactions.open(kind, worker.session_name())
+            permit.handle = await self._transactions.open(
+                kind, worker.session_name(), self.subscription_uid
+            )
         self._handle = permit.handle
         self._contention = self._consumer.contention() if len(delivery.rows) > 1 else "wait"
         owner = delivery.job.owner

@@ -60,11 +60,11 @@ class Consumer:
         self._signalled = False
         self._more = True
         self._after = (0.0, 0)
-        self._unsure = self._settling = self._relay_first = False
+        self._unsure = self._settling = self._relay_first = self._surveyed = False
         self._seconds_each = math.inf
         self._bytes_each = 1
         self._most = _MAX_CLAIM
-        self._settled_at = self._taking_turns_until = 0.0
+        self._settled_at = self._taking_turns_until = self._next_look = 0.0
 
     # Slots call these, from the loop or from their threads.
 
@@ -100,6 +100,7 @@ class Consumer:
     def notice(self, ready_at: float = math.inf) -> None:
         """There is something to claim, perhaps from before the last claim."""
         self._after = min(self._after, (ready_at, 0))
+        self._surveyed = 0 < ready_at < math.inf
         self._more = True
         self._wake.set()
 
@@ -229,6 +230,8 @@ class Consumer:
         except DatabaseUnavailable:
             self._more = self._unsure = True  # it may have committed, with its reply lost
             raise
+        if not rows and self._surveyed:
+            await self._see_what_was_left()
         if not rows or claim.owner != worker.lease.owner:
             return
         size = weight(rows)
@@ -239,6 +242,13 @@ class Consumer:
         if len(rows) >= claim.limit or size + self._bytes_each >= claim.max_bytes:
             self.notice()
         self._accept(claim.owner, rows)
+
+    async def _see_what_was_left(self) -> None:
+        """Something is ready and yet was not claimed. It may be too new for this code."""
+        if monotonic() > self._next_look:
+            self._next_look = monotonic() + 1
+            for kind in await self.worker.control.run(lambda s: s.inbox.ready_versions(self.id)):
+                self.router.knows(*kind)
 
     def _accept(self, owner: int, rows: list[Claimed]) -> None:
         rows.sort(key=attrgetter("id"))

@@ -160,6 +160,9 @@ class Delivery:
             if route.handle is not None:
                 db = await self._begin(route.handle, handler.db_annotation)
                 self._unasked = handler.db_annotation is None
+                for row in rows:  # again, after the wait for a connection or a lock
+                    if row.expires_in is not None:
+                        self._check_expiry(row, row.expires_in)
 
             result = route.call(events, message, db)
             if not handler.blocking:
@@ -187,11 +190,14 @@ class Delivery:
     def _note_the_cause(self) -> None:
         cause.set(self.rows[0] if len(self.rows) == 1 else None)
 
+    def _check_expiry(self, row: Claimed, expires_in: float) -> None:
+        late = monotonic() - self.job.claimed_at - expires_in
+        if late > 0 and row.given_up is None:
+            raise Expired(f"its turn came {late:,.1f} s too late")
+
     def _decode(self, row: Claimed) -> Any:
-        if row.expires_in is not None and row.given_up is None:
-            late = monotonic() - self.job.claimed_at - row.expires_in
-            if late > 0:
-                raise Expired(f"its turn came {late:,.1f} s too late")
+        if row.expires_in is not None:
+            self._check_expiry(row, row.expires_in)
         event = self.handler.events.get(row.topic)
         if event is None:
             return None

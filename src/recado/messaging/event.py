@@ -97,6 +97,8 @@ def event(
     check_topic(topic)
     settings.count("version", version)
     lifetime = None if expires is None else settings.seconds("expires", expires)
+    if not isinstance(upgrade, Mapping | None):
+        raise ConfigurationError("upgrade maps each earlier version to a function: {1: lift}.")
     for step, lift in (upgrade or {}).items():
         if not (isinstance(step, int) and 1 <= step < version and callable(lift)):
             raise ConfigurationError(

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from recado.core.database import Database, Dialect
 from recado.core.extras import load
-from recado.errors import TransactionError
+from recado.errors import ConfigurationError, TransactionError
 
 SUPPORTED = (
     "a sqlite3, psycopg or asyncpg connection, a SQLAlchemy Session, AsyncSession, Connection or "
@@ -104,6 +104,13 @@ def handle_for(cls: type) -> type[Handle] | None:
 def django_handle() -> type[Handle]:
     handle: type[Handle] = load("recado.handles.django:DjangoHandle")
     return handle
+
+
+def wrong_database() -> ConfigurationError:
+    return ConfigurationError(
+        "A handler's connection leads to a different database than the bus's. Check the engine "
+        "of sessions=, or Django's settings."
+    )
 
 
 def rolled_back() -> TransactionError:

@@ -1,7 +1,6 @@
 """A handler: a function, and what its annotations say that it needs."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -11,7 +10,7 @@ from recado.messaging.event import EventType, event_type_of
 from recado.messaging.handle import SUPPORTED, Handle, handle_for
 from recado.messaging.message import Message
 from recado.messaging.resources import Resources, could_be_a_resource
-from recado.messaging.signatures import UNIONS, Need, is_async, name_of, needs_of
+from recado.messaging.signatures import UNIONS, Need, is_async, leading, name_of, needs_of
 
 Role = Literal["event", "message", "db"]
 Call = Callable[[Any, Any, Any], Any]
@@ -69,8 +68,7 @@ class Handler:
         function = self.function
         provided = resources.meet(self.resources, f"The handler {self.name}")
         given = [*self.parameters.values(), *provided]
-        leading = itertools.takewhile(lambda n: n.positional and n.name in given, self._needs)
-        positional = [need.name for need in leading]
+        positional = leading(self._needs, given)
         event_name, message_name, db_name = map(self.parameters.get, get_args(Role))
         # The usual signatures take a short way, since this is hot.
         if positional == given == [event_name]:

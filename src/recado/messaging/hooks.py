@@ -10,7 +10,7 @@ from recado.messaging.handle import handle_for
 from recado.messaging.handler import Handler
 from recado.messaging.message import Message
 from recado.messaging.resources import Resources, could_be_a_resource
-from recado.messaging.signatures import name_of, needs_of
+from recado.messaging.signatures import leading, name_of, needs_of
 
 Enter = Callable[[list[Message]], Any]
 """Gives the hook's context manager for one delivery."""
@@ -29,7 +29,7 @@ class Hook:
         elif inspect.isasyncgenfunction(function):
             self._manager = asynccontextmanager(function)
 
-        needs = needs_of(function, self._refuse)
+        needs = self._needs = needs_of(function, self._refuse)
         self._one = [need.name for need in needs if need.annotation is Message]
         self._all = [need.name for need in needs if need.annotation == list[Message]]
         self.resources = [need for need in needs if need.name not in self._one + self._all]
@@ -56,11 +56,14 @@ class Hook:
                 "def, which wraps both kinds."
             )
         provided = resources.meet(self.resources, f"The hook {self._name}")
-        return lambda messages: self._manager(
-            **dict.fromkeys(self._one, messages[0]),
-            **dict.fromkeys(self._all, messages),
-            **provided,
-        )
+
+        def enter(messages: list[Message]) -> Any:
+            values = dict.fromkeys(self._one, messages[0]) | dict.fromkeys(self._all, messages)
+            given: dict[str, Any] = {**values, **provided}
+            return self._manager(*[given.pop(name) for name in positional], **given)
+
+        positional = leading(self._needs, [*self._one, *self._all, *provided])
+        return enter
 
     def _refuse(self, problem: str) -> NoReturn:
         raise ConfigurationError(f"The hook {self._name} {problem}") from None

@@ -14,6 +14,7 @@ from recado.errors import PublishError, SchemaError
 from recado.messaging.event import event_type_of
 from recado.messaging.handle import SUPPORTED, handle_for
 from recado.messaging.records import Claimed, Outgoing
+from recado.messaging.signatures import name_of
 from recado.messaging.store import Store
 from recado.messaging.topics import lane_of
 
@@ -69,7 +70,7 @@ class Outbox:
             except Exception as error:
                 if store.lacks_schema(error):
                     raise SchemaError(
-                        "This database has no recado tables. Run `recado migrate` or bus.migrate()."
+                        f"This database has no recado tables. Run {store.database.migrating}."
                     ) from None
                 raise
         return [message.id for message in messages]
@@ -80,8 +81,15 @@ class Outbox:
         return statement, value
 
     def _ambient_headers(self) -> dict[str, str]:
-        given = (pair for hook in self._hooks for pair in (hook() or {}).items())
-        return {name: value for name, value in given if value is not None}
+        headers: dict[str, str] = {}
+        for hook in self._hooks:
+            given = hook() or {}
+            if not isinstance(given, Mapping):
+                raise PublishError(
+                    f"The header hook {name_of(hook)} must return a dict of headers."
+                )
+            headers.update({name: value for name, value in given.items() if value is not None})
+        return headers
 
     def _messages(
         self,

@@ -1,5 +1,6 @@
 """Which handler gets a claimed message, with all that it needs filled in."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from recado.messaging.records import Claimed, Interests
 from recado.messaging.resources import Resources
 from recado.messaging.subscription import Declaration, Redelivery, Subscription
 from recado.messaging.topics import matches
+
+log = logging.getLogger("recado")
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +69,8 @@ class Router:
             if declared.when_dead is not None:
                 last_resort = route(declared, declared.when_dead, primary=False)
                 self._when_dead |= dict.fromkeys(patterns, last_resort)
+        self._name = subscription.name
+        self._outdated: set[str] = set()
         self._known: dict[str, Route] = {}
         self.routes = [*self._handlers.values(), *self._when_dead.values()]
         versions = {
@@ -84,8 +89,19 @@ class Router:
 
     def takes(self, topic: str, version: int, given_up: bool) -> bool:
         routes = self._when_dead if given_up else self._handlers
-        known = version <= self.interests.versions.get(topic, version)
-        return known and _find(routes, topic) is not None
+        return self.knows(topic, version) and _find(routes, topic) is not None
+
+    def knows(self, topic: str, version: int) -> bool:
+        """Whether this code can read that version. The first time that it cannot, it says so."""
+        known = self.interests.versions.get(topic, version)
+        if version > known and topic not in self._outdated:
+            self._outdated.add(topic)
+            log.warning(
+                "%s knows version %d of %s, so it leaves version %d, and its keys, for a newer "
+                "worker.",
+                *(self._name, known, topic, version),
+            )
+        return version <= known
 
     def batch(self, rows: list[Claimed], route: Route) -> list[Claimed]:
         """As many of the leading rows as can go to `route` together."""

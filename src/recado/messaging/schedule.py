@@ -10,6 +10,7 @@ from cronsim import CronSim, CronSimError
 
 from recado.errors import ConfigurationError
 from recado.messaging.event import event_type_of
+from recado.messaging.signatures import is_async, takes_one_argument
 from recado.messaging.subscription import check_name
 
 _NICKNAMES = {
@@ -33,6 +34,10 @@ class Schedule:
                 "A schedule publishes an event (an instance, not its class), or what a function "
                 "of the tick's time returns."
             )
+        if kind is None and (is_async(event) or not takes_one_argument(event)):
+            raise ConfigurationError(
+                "A schedule's function must be a plain def that takes the tick's time."
+            )
         if missed not in ("latest", "all", "skip"):
             raise ConfigurationError(f'missed must be "latest", "all" or "skip", not {missed!r}.')
         default_name = kind.topic if kind else getattr(event, "__name__", "<lambda>")
@@ -49,7 +54,7 @@ class Schedule:
             raise ConfigurationError(
                 f'tz={tz!r} is not a time zone like "Europe/Madrid".'
             ) from None
-        self._cron = _NICKNAMES.get(cron.strip().lower(), cron)
+        self._cron = _NICKNAMES.get(str(cron).strip().lower(), str(cron))
         try:
             CronSim(self._cron, datetime.now(self._zone))
         except CronSimError as error:
@@ -58,18 +63,14 @@ class Schedule:
     def owed(self, last: float, now: float) -> tuple[list[datetime], float]:
         """The ticks to publish, and the time up to which that settles the schedule."""
         if self.missed == "all":
-            due = takewhile(lambda tick: tick.timestamp() <= now, self._after(last))
-            ticks = list(islice(due, _MOST_AT_ONCE))
+            ticks = list(islice(self._due(last, now), _MOST_AT_ONCE))
             return ticks, ticks[-1].timestamp() if ticks else last
         if self.next_after(last) > now:
             return [], last
         backwards = CronSim(self._cron, datetime.fromtimestamp(now + 1, self._zone), reverse=True)
-        # Going back from a repeated hour can pass over the tick that going forward found.
-        latest = max(
-            next(self._after(last)),
-            next(tick for tick in backwards if tick.timestamp() <= now),
-            key=datetime.timestamp,
-        )
+        # Going back can pass over a tick in a repeated hour, so it only finds where to start.
+        start = next(tick for tick in backwards if tick.timestamp() <= now).timestamp() - 7_200
+        *_, latest = self._due(max(last, start), now)
         too_late = self.missed == "skip" and now - latest.timestamp() > _ON_TIME_FOR
         return [] if too_late else [latest], latest.timestamp()
 
@@ -78,6 +79,9 @@ class Schedule:
 
     def event_at(self, tick: datetime) -> object:
         return self._event(tick)
+
+    def _due(self, last: float, now: float) -> Iterator[datetime]:
+        return takewhile(lambda tick: tick.timestamp() <= now, self._after(last))
 
     def _after(self, moment: float) -> Iterator[datetime]:
         ticks = CronSim(self._cron, datetime.fromtimestamp(moment, self._zone))

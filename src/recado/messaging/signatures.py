@@ -1,6 +1,7 @@
 """Reading what a function's parameters ask for, however their annotations are written."""
 
 import inspect
+import itertools
 import types
 import typing
 from collections.abc import Callable
@@ -39,6 +40,12 @@ def needs_of(function: Callable[..., Any], refuse: Refuse) -> list[Need]:
     ]
 
 
+def leading(needs: list[Need], given: list[str]) -> list[str]:
+    """Those of the given parameters that can be passed by position."""
+    run = itertools.takewhile(lambda need: need.positional and need.name in given, needs)
+    return [need.name for need in run]
+
+
 def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__qualname__", None) or repr(function)
 
@@ -47,6 +54,14 @@ def is_async(function: Callable[..., Any]) -> bool:
     # Also behind a plain decorator, or as an object's __call__.
     candidates = (function, inspect.unwrap(function), type(function).__call__)
     return any(map(inspect.iscoroutinefunction, candidates))
+
+
+def takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
 
 
 def _resolve(name: str, annotation: Any, namespace: dict[str, Any], refuse: Refuse) -> Any:

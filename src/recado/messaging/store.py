@@ -77,6 +77,9 @@ class Inbox(Protocol):
     async def survey(self, service: str) -> list[tuple[int, float]]:
         """The subscriptions with something to claim, each with its earliest `ready_at`."""
 
+    async def ready_versions(self, subscription: int) -> list[tuple[str, int]]:
+        """The topics and versions among the first that wait to be claimed."""
+
     async def claim(self, claim: Claim) -> list[Claimed]:
         """Own ready heads and, as room allows, the messages next in their lanes."""
 
@@ -132,7 +135,8 @@ class Session(Protocol):
 class Transactions(Protocol):
     """Handlers' transactions, with the done mark inside."""
 
-    async def open(self, kind: type[Handle], name: str) -> Handle: ...
+    async def open(self, kind: type[Handle], name: str, subscription_uid: str) -> Handle:
+        """Connect. `ConfigurationError` if that leads to a database without the subscription."""
 
     async def begin(
         self, handle: Handle, owner: int, ids: list[int], contention: Contention

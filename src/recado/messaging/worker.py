@@ -221,11 +221,11 @@ class Worker:
 
     async def _try_handles(self) -> None:
         """A driver that is missing or misconfigured must fail now, not look like an outage."""
-        kinds = {r.handle: c.name for c in self.consumers.values() for r in c.router.routes}
-        for kind, subscription in kinds.items():
+        kinds = {r.handle: c for c in self.consumers.values() for r in c.router.routes}
+        for kind, consumer in kinds.items():
             if kind is not None:
-                permit = await self.pool.acquire(subscription, kind)
-                opening = self.store.transactions.open(kind, self.session_name())
+                permit = await self.pool.acquire(consumer.name, kind)
+                opening = self.store.transactions.open(kind, self.session_name(), consumer.uid)
                 permit.handle = await (
                     asyncio.to_thread(drive, opening) if kind.blocking else opening
                 )

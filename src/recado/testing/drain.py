@@ -10,7 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from recado.core.coroutines import in_context
-from recado.errors import RetryLater
+from recado.errors import ConfigurationError, RetryLater
 from recado.messaging.delivery import Delivery, Expired
 from recado.messaging.failures import Judge
 from recado.messaging.job import Job, share_out
@@ -47,7 +47,8 @@ class Drain:
         self._raise_errors = raise_errors
         self._served: dict[str, _Served] = {}
         self._resources = Resources(stage.bus, stage.replacements)
-        self._lifespan: AsyncExitStack | None = None
+        self._lifespan: asyncio.Task[None] | None = None
+        self._done_with_lifespan = asyncio.Event()
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # starts when first used
         self._owner = self._handled = 0
 
@@ -66,7 +67,7 @@ class Drain:
                 )
             finally:
                 if self._lifespan is not None:
-                    await self._on_a_loop(self._lifespan.aclose())
+                    await self._on_a_loop(self._leave_lifespan(self._lifespan))
                 leave = "DELETE FROM recado.workers WHERE id = :id"
                 await store(self._session.sql.write(leave, id=self._owner))
 
@@ -108,8 +109,7 @@ class Drain:
         needs = [need for d in declared for handler in d.handlers for need in handler.resources]
         needs += [need for hook in bus._hooks for need in hook.resources]
         if self._lifespan is None and not self._resources.has_all(needs):
-            self._lifespan = AsyncExitStack()
-            await self._on_a_loop(self._resources.open(bus._lifespan, self._lifespan))
+            await self._on_a_loop(self._enter_lifespan())
         routers = [Router(s, bus._database, bus._hooks, self._resources) for s in subscriptions]
         wanted = [replace(s.registration(), start="oldest") for s in subscriptions]
         identities = await self._stage.run(
@@ -117,6 +117,24 @@ class Drain:
         )
         for served in map(_Served, subscriptions, identities, routers):
             self._served[served.subscription.name] = served
+
+    async def _enter_lifespan(self) -> None:
+        async def hold() -> None:  # one task enters and leaves, as cancel scopes require
+            async with AsyncExitStack() as stack:
+                await self._resources.open(self._bus._lifespan, stack)
+                entered.set_result(None)
+                await self._done_with_lifespan.wait()
+
+        entered = asyncio.get_running_loop().create_future()
+        holding = asyncio.create_task(hold())
+        await asyncio.wait([entered, holding], return_when=asyncio.FIRST_COMPLETED)
+        if holding.done():
+            holding.result()
+        self._lifespan = holding
+
+    async def _leave_lifespan(self, holding: asyncio.Task[None]) -> None:
+        self._done_with_lifespan.set()
+        await holding
 
     async def _deliver_all(self, served: _Served, rows: list[Claimed]) -> None:
         __tracebackhide__ = True
@@ -168,4 +186,13 @@ class Drain:
         return delivery, await run(deliver())
 
     async def _on_a_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        return await work if self._stage.in_a_loop else self._runner.run(work)
+        if self._stage.in_a_loop:
+            return await work
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            work.close()
+            raise ConfigurationError("In an async test, async handlers need an AsyncKit(bus, db).")
+        return self._runner.run(work)

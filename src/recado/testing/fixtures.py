@@ -33,11 +33,8 @@ def recado_db(pytestconfig: pytest.Config, recado_bus: Bus) -> Any:
 
 
 @pytest.fixture
-def recado_kit(pytestconfig: pytest.Config, recado_bus: Bus, recado_db: Any) -> Kit | AsyncKit:
+def recado_kit(recado_bus: Bus, recado_db: Any) -> Kit | AsyncKit:
     """A `Kit`, or an `AsyncKit` if the connection is async."""
-    if recado_bus in _django_buses(pytestconfig).values():
-        kit: Kit = load(f"{_APP}.testing:kit_for")(recado_bus._database.django_alias)
-        return kit
     handle = handle_for(recado_db.__class__)
     return (AsyncKit if handle and not handle.blocking else Kit)(recado_bus, recado_db)
 

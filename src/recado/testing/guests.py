@@ -1,10 +1,8 @@
 """A test's own connection, as the kit uses it: to query, to make savepoints, and to lend."""
 
 import inspect
-import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar
 
@@ -13,8 +11,18 @@ from recado.core.extras import load
 from recado.errors import ConfigurationError
 from recado.handles.rules import Guard
 from recado.messaging.handle import SUPPORTED, Handle, handle_for
+from recado.testing.lent import Lent
 
 T = TypeVar("T")
+
+_GUESTS = {
+    "sqlite3": "guests:_Sqlite3",
+    "psycopg": "guests:_Psycopg",
+    "asyncpg": "guests:_Asyncpg",
+    "sqlalchemy": "sqlalchemy:SqlAlchemyGuest",
+    "sqlalchemy_asyncio": "sqlalchemy:SqlAlchemyGuest",
+    "django": "django:DjangoGuest",
+}
 
 
 class Guest(ABC):
@@ -60,42 +68,6 @@ class Guest(ABC):
         pass
 
 
-class Lent:
-    """The test's connection, which a handler can no more commit than a worker's."""
-
-    def __init__(self, connection: Any, guard: Guard, *, blocking: bool) -> None:
-        vars(self).update(_target=connection, _guard=guard, _blocking=blocking)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return self._target.__class__
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._target, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._target, name, value)
-
-    def __enter__(self) -> "Lent":
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if error is not None:
-            self.rollback()
-
-    def execute(self, statement: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(sql := getattr(statement, "text", statement), str):
-            self._guard.inspect(sql)
-        return self._target.execute(statement, *args, **options)
-
-    def commit(self) -> Any:
-        return None if self._blocking else _nothing()
-
-    def rollback(self) -> Any:
-        self._guard.rolled_back()
-        return self.commit()
-
-
 class _Sqlite3(Guest):
     async def query(self, sql: str, parameters: Any = None) -> list[Any]:
         cursor = self.db.cursor()
@@ -138,95 +110,20 @@ class _Asyncpg(Guest):
         return self.db.transaction()
 
 
-class _Django(Guest):
-    _callbacks_before: Mapping[Any, int] = {}
-    """During a drain: each of the test's connections, and how many `on_commit` callbacks it had."""
-    _depth = 0
-
-    @property
-    def driver(self) -> Any:
-        return self.db.connection
-
-    async def query(self, sql: str, parameters: Any = None) -> list[Any]:
-        self.db.cursor().close()  # connects, or refuses a database that the test has not declared
-        # Underneath Django, which rewrites placeholders, and counts queries for assertNumQueries.
-        cursor = self.driver.cursor()
-        cursor.execute(*((sql, parameters) if parameters else (sql,)))
-        return list(cursor.fetchall()) if cursor.description else []
-
-    @asynccontextmanager
-    async def savepoint(self) -> AsyncIterator[None]:
-        with load("django.db.transaction:atomic")(using=self.db.alias):
-            yield
-        self._run_callbacks()
-
-    async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        if not self._depth:
-            self._run_callbacks()  # those of a handler with no transaction
-        self._depth += 1
-        try:
-            return await work
-        finally:
-            self._depth -= 1
-
-    async def before(self) -> None:
-        connections = load("django.db:connections")
-        self._callbacks_before = {c: len(c.run_on_commit) for c in connections.all()}
-        for connection in self._callbacks_before:
-            connection.inc_thread_sharing()
-
-        def share() -> None:
-            for connection in self._callbacks_before:
-                connections[connection.alias] = connection
-
-        # The async ORM's usual thread has connections of its own, outside the test's transaction.
-        bridge = load("asgiref.sync:SyncToAsync")
-        self._usual_thread = bridge.single_thread_executor
-        bridge.single_thread_executor = ThreadPoolExecutor(1, initializer=share)
-
-    async def after(self) -> None:
-        bridge = load("asgiref.sync:SyncToAsync")
-        bridge.single_thread_executor.shutdown()
-        bridge.single_thread_executor = self._usual_thread
-        for connection in self._callbacks_before:
-            connection.dec_thread_sharing()
-        self._callbacks_before = {}
-
-    def lend(self, kind: type[Handle], annotation: Any, guard: Guard) -> Any:
-        self._guard = guard
-        return self.db if kind is self.kind else super().lend(kind, annotation, guard)
-
-    def flush_lent(self) -> None:
-        if self.db.needs_rollback:
-            self._guard.rolled_back()
-
-    def _run_callbacks(self) -> None:
-        """The test's own transaction never commits, so Django would never run them."""
-        for connection, earlier in self._callbacks_before.items():
-            while len(connection.run_on_commit) > earlier:
-                _, callback, robust = connection.run_on_commit.pop(earlier)
-                try:
-                    callback()
-                except Exception:
-                    if not robust:
-                        del connection.run_on_commit[earlier:]
-                        raise
-                    logging.getLogger("recado").exception("An on_commit callback failed.")
-
-
 def guest_for(db: Any, database: Database) -> Guest:
     kind = handle_for(db.__class__)
     if kind is None:
         raise ConfigurationError(f"The kit needs {SUPPORTED}, not a {type(db).__name__}.")
-    guests = {"sqlite3": _Sqlite3, "psycopg": _Psycopg, "asyncpg": _Asyncpg, "django": _Django}
-    driver = kind.__module__.rpartition(".")[2]
-    guest: Any = guests.get(driver) or load("recado.testing.sqlalchemy:SqlAlchemyGuest")
-    return guest(db, kind, database)  # type: ignore[no-any-return]
+    found = getattr(db, "vendor", None) or kind.dialects
+    if database.dialect not in found:
+        raise ConfigurationError(
+            f"The bus is on {database.dialect}, but this {type(db).__name__} is not."
+        )
+    guest: Guest = load(f"recado.testing.{_GUESTS[kind.__module__.rpartition('.')[2]]}")(
+        db, kind, database
+    )
+    return guest
 
 
 async def _result(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
-
-
-async def _nothing() -> None:
-    pass

@@ -1,7 +1,7 @@
 """A test's SQLAlchemy Session or Connection, blocking or async."""
 
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar, cast
 
 from sqlalchemy import Connection, event
@@ -12,10 +12,12 @@ from sqlalchemy.util import greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
 from recado.core.coroutines import drive
+from recado.errors import ConfigurationError
 from recado.handles.rules import Guard
 from recado.handles.sqlalchemy import SqlAlchemyHandle, open_session, session_maker
 from recado.messaging.handle import Handle
-from recado.testing.guests import Guest, Lent
+from recado.testing.guests import Guest
+from recado.testing.lent import Lent
 
 T = TypeVar("T")
 
@@ -44,6 +46,8 @@ class SqlAlchemyGuest(Guest):
     async def query(self, sql: str, parameters: Any = None) -> list[Any]:
         own = self._own
         self._connection = own.connection() if isinstance(own, Session) else own
+        if (found := self._connection.dialect.name) != self.dialect:
+            raise ConfigurationError(f"The bus is on {self.dialect}, but the test is on {found}.")
         result = self._connection.exec_driver_sql(
             sql, parameters or None, {"no_parameters": not parameters}
         )
@@ -51,7 +55,7 @@ class SqlAlchemyGuest(Guest):
 
     @asynccontextmanager
     async def savepoint(self) -> AsyncIterator[None]:
-        with self._connection.begin_nested():
+        with self._connection.begin_nested(), ExitStack() as self._seals:
             try:
                 yield
             finally:
@@ -69,17 +73,38 @@ class SqlAlchemyGuest(Guest):
 
         if not issubclass(kind, SqlAlchemyHandle):
             return super().lend(kind, annotation, guard)
+        self._seal(guard)
         bind: Any = self._connection
         if not kind.blocking:
             bind = AsyncConnection._retrieve_proxy_for_target(self._connection)
         if issubclass(annotation, Connection | AsyncConnection):
-            return Lent(bind, guard, blocking=kind.blocking)
+            return bind
         maker = session_maker(self.database, blocking=kind.blocking)
         base = Session if kind.blocking else AsyncSession
         session = open_session(maker, annotation, base, bind, "create_savepoint")
         self._lent = getattr(session, "sync_session", session)
         event.listen(self._lent, "after_soft_rollback", note_rollback)
         return session
+
+    def _seal(self, guard: Guard) -> None:
+        """Until the savepoint ends, nothing can end the test's transaction through SQLAlchemy."""
+
+        def inspect(connection: object, cursor: object, sql: str, *rest: object) -> None:
+            guard.inspect(sql)
+
+        connection = self._connection
+        transaction = Lent(connection.get_transaction(), guard, blocking=True)
+        overrides = {
+            "commit": transaction.commit,
+            "rollback": transaction.rollback,
+            "close": transaction.close,
+            "get_transaction": lambda: transaction,
+        }
+        for name, override in overrides.items():
+            setattr(connection, name, override)
+            self._seals.callback(delattr, connection, name)
+        event.listen(connection, "before_cursor_execute", inspect)
+        self._seals.callback(event.remove, connection, "before_cursor_execute", inspect)
 
     def flush_lent(self) -> None:
         if self._lent is not None:

@@ -54,8 +54,9 @@ class Stage:
         self.replacements: dict[Any, object] = {}
         self._ahead = 0.0
         # Test processes that share a database would wait for each other's uncommitted names.
+        # Django gives each a database of its own.
         process = os.environ.get("PYTEST_XDIST_WORKER")
-        shared = process and self.guest.dialect == "postgresql"
+        shared = process and self.guest.dialect == "postgresql" and not bus._database.django_alias
         self.service = f"{bus.service} {process}" if shared else bus.service
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -110,6 +111,7 @@ class Stage:
         await self.run(self.session.schema.migrate())
 
     async def reset(self) -> None:
+        self._ahead = 0.0
         for table in _TABLES:
             await self.run(self.session.sql.write(f"DELETE FROM recado.{table}"))
 

@@ -31,9 +31,7 @@ class KitMixin:
 def kit_for(alias: str | None = None) -> Kit:
     """A kit for the bus on that database, on the test's own connection."""
     bus = bus_for(alias)
-    kit = Kit(bus, bus._source)
-    kit._stage.service = bus.service  # Django gives each test process a database of its own
-    return kit
+    return Kit(bus, bus._source)
 
 
 def empty_tables(alias: str) -> None:

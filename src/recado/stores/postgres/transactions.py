@@ -6,7 +6,7 @@ import msgspec
 
 from recado.core.database import Database
 from recado.errors import TransactionError
-from recado.messaging.handle import Handle
+from recado.messaging.handle import Handle, wrong_database
 from recado.messaging.store import Contention, LeaseLost
 
 LEASE_LOST = "RC001"
@@ -40,11 +40,17 @@ class PostgresTransactions:
         self._database = database
         self.pooled = False
 
-    async def open(self, kind: type[Handle], name: str) -> Handle:
+    async def open(self, kind: type[Handle], name: str, subscription_uid: str) -> Handle:
         handle = await kind.open(self._database, pooled=self.pooled)
         handle.name = name
         try:
             await handle.begin()
+            for proof in (
+                "SELECT 1 FROM pg_namespace WHERE nspname = 'recado'",
+                f"SELECT 1 FROM recado.subscriptions WHERE uid = '{subscription_uid}'",
+            ):
+                if not await handle.execute(proof):
+                    raise wrong_database()
             await handle.commit("SELECT set_config('application_name', {}, false)", name)
         except BaseException:
             await handle.close()

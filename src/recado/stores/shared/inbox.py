@@ -37,6 +37,14 @@ class Inbox(ABC):
         )
         return [row for row in rows if row[1] is not None]
 
+    async def ready_versions(self, subscription: int) -> list[tuple[str, int]]:
+        return await self._sql.read(
+            """SELECT topic, version FROM recado.inbox
+               WHERE subscription = :subscription AND ready_at <= :now AND owner IS NULL
+               ORDER BY ready_at LIMIT 100""",
+            subscription=subscription,
+        )
+
     async def settle(self, settlement: Settlement) -> list[Buried]:
         sql, owner = self._sql, settlement.owner
         statements = sql.lock("lanes, shared") if settlement.lanes else []

@@ -37,8 +37,10 @@ class SqliteSql(SqliteDialect):
                 isolation_level=None,
                 check_same_thread=False,
             )
-            # Without WAL, workers' reading would block the application's commits.
-            self.execute("PRAGMA journal_mode = WAL")
+            tables = self.execute("SELECT 1 FROM sqlite_master WHERE name = 'recado_migrations'")
+            if create or tables:
+                # Without WAL, workers' reading would block the application's commits.
+                self.execute("PRAGMA journal_mode = WAL")
         except sqlite3.Error as error:
             raise DatabaseUnavailable(f"Cannot open {path}: {error}") from None
 

@@ -1,13 +1,14 @@
 """Handlers' transactions on SQLite. The done mark comes first, and takes the write lock."""
 
 import asyncio
+import os
 import sqlite3
 import time
 from contextlib import suppress
 from typing import Any
 
 from recado.core.database import Database
-from recado.messaging.handle import Handle, rolled_back
+from recado.messaging.handle import Handle, rolled_back, wrong_database
 from recado.messaging.store import Contention, LeaseLost
 from recado.stores.sqlite.locking import Courtesy, is_busy
 
@@ -20,10 +21,18 @@ class SqliteTransactions:
         self.courtesy = Courtesy()
         self._began_at = 0.0
 
-    async def open(self, kind: type[Handle], name: str) -> Handle:
+    async def open(self, kind: type[Handle], name: str, subscription_uid: str) -> Handle:
         handle = await kind.open(self._database, pooled=False)
-        if self._database.engine is None:  # an application's engine has its own say
-            await _on_driver(handle, "execute", "PRAGMA foreign_keys = ON")
+        try:
+            cursor = await _call(handle, handle.driver.execute, "PRAGMA database_list")
+            path = (await _call(handle, cursor.fetchall))[0][2]
+            if not (path and os.path.samefile(path, self._database.location)):
+                raise wrong_database()
+            if not (self._database.engine or self._database.sessions):  # theirs have their own say
+                await _call(handle, handle.driver.execute, "PRAGMA foreign_keys = ON")
+        except BaseException:
+            await handle.close()
+            raise
         return handle
 
     async def begin(
@@ -77,13 +86,11 @@ class SqliteTransactions:
                 if handle.blocking:
                     await asyncio.to_thread(getattr(handle.driver, call[0]), *call[1:])
                 else:
-                    await _on_driver(handle, *call)
+                    await getattr(handle.driver, call[0])(*call[1:])
 
     def contended(self, error: BaseException) -> bool:
         return False
 
 
-async def _on_driver(handle: Handle, method: str, *arguments: Any) -> None:
-    result = getattr(handle.driver, method)(*arguments)
-    if not handle.blocking:
-        await result
+async def _call(handle: Handle, method: Any, *arguments: Any) -> Any:
+    return method(*arguments) if handle.blocking else await method(*arguments)
