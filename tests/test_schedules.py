@@ -215,3 +215,16 @@ def test_a_wrong_schedule(cron, event, options, fix):
 
     with pytest.raises(recado.ConfigurationError, match=fix):
         handlers.schedule(cron, event, **options)
+
+
+def test_a_changed_expression_finds_no_tick_in_the_time_that_workers_ran(shop):
+    before, after = shop.new_bus(), shop.new_bus()
+    before.schedule(daily(hours_ago=5)[0], ticked)
+    after.schedule(daily(hours_ago=4)[0], ticked)
+    before.drain()
+    go_back(shop, 4.5 * 3600)  # its last tick is behind it, and the new expression's is ahead
+    before.drain()
+
+    after.drain()
+
+    assert shop.messages() == []

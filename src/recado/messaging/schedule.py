@@ -62,11 +62,13 @@ class Schedule:
 
     def owed(self, last: float, now: float) -> tuple[list[datetime], float]:
         """The ticks to publish, and the time up to which that settles the schedule."""
+        if self.next_after(last) > now:
+            # Keeping up between ticks stops a changed expression from finding some in the past.
+            # Staying behind leaves time for a worker that has the other expression.
+            return [], now - _ON_TIME_FOR if now - last > 2 * _ON_TIME_FOR else last
         if self.missed == "all":
             ticks = list(islice(self._due(last, now), _MOST_AT_ONCE))
-            return ticks, ticks[-1].timestamp() if ticks else last
-        if self.next_after(last) > now:
-            return [], last
+            return ticks, ticks[-1].timestamp()
         backwards = CronSim(self._cron, datetime.fromtimestamp(now + 1, self._zone), reverse=True)
         # Going back can pass over a tick in a repeated hour, so it only finds where to start.
         start = next(tick for tick in backwards if tick.timestamp() <= now).timestamp() - 7_200
