@@ -3,10 +3,10 @@
 from contextvars import ContextVar
 from uuid import uuid4
 
-import recado
 from recado.integrations.django import bus
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+bus.carry(request_id)
 
 
 def middleware(get_response):
@@ -18,14 +18,3 @@ def middleware(get_response):
             request_id.reset(token)
 
     return respond
-
-
-@bus.headers
-def send():
-    return {"request_id": request_id.get()}
-
-
-@bus.around
-def receive(message: recado.Message):
-    request_id.set(message.headers.get("request_id"))
-    yield
