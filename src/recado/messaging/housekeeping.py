@@ -29,12 +29,17 @@ async def take_over_the_dead(worker: "Worker", channel: Channel) -> None:
 
 
 async def expire_old_messages(channel: Channel, retention: float) -> None:
-    async def expire(after: int) -> int | None:
+    async def expire(after: int) -> tuple[int, int | None]:
         return await channel.run(lambda s: s.retention.expire(retention, after), long=True)
 
     while True:
         position: int | None = 0
+        wasted = 0.0
         with suppress(DatabaseUnavailable):
             while position is not None:
-                position = await expire(position)
-        await asyncio.sleep(min(60.0, max(0.1, retention / 4)))
+                started = monotonic()
+                removed, position = await expire(position)
+                if not removed and position is not None:
+                    wasted += monotonic() - started
+        # Every pass steps over the old messages that must stay, which can be millions.
+        await asyncio.sleep(min(60.0, max(0.1, retention / 4)) + 20 * wasted)

@@ -106,8 +106,8 @@ class Schedules(Protocol):
 
 
 class Retention(Protocol):
-    async def expire(self, retention: float, after: int) -> int | None:
-        """Remove a stretch of finished messages. Returns where to go on, or None at the end."""
+    async def expire(self, retention: float, after: int) -> tuple[int, int | None]:
+        """Remove a stretch of finished messages. Returns how many, and where to go on."""
 
 
 class Session(Protocol):

@@ -9,7 +9,7 @@ class Retention:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
 
-    async def expire(self, retention: float, after: int) -> int | None:
+    async def expire(self, retention: float, after: int) -> tuple[int, int | None]:
         # Services that share the database share its messages, so the longest retention wins.
         [(now, longest)] = await self._sql.read(
             "SELECT :now, max(retention) FROM recado.subscriptions"
@@ -26,7 +26,7 @@ class Retention:
             **values,
         )
         if not first or not first[0][0]:
-            return None
+            return 0, None
         [(last, old, candidates)] = await self._sql.read(
             f"""SELECT max(seq), count(*),
                        count(*) FILTER (WHERE coalesce(due_at, published_at) < :cutoff)
@@ -35,9 +35,10 @@ class Retention:
                 WHERE published_at < :cutoff""",
             **values,
         )
+        removed = []
         if candidates:
             stretch = "seq > :after AND seq <= :last"
-            await self._sql.atomically(
+            removed = await self._sql.atomically(
                 *self._sql.lock("history"),
                 (
                     f"""{BULK} DELETE FROM recado.outbox WHERE {stretch} AND seq IN (
@@ -46,11 +47,12 @@ class Retention:
                             EXCEPT SELECT seq FROM recado.untaken WHERE {stretch}
                             EXCEPT SELECT seq FROM recado.pending WHERE {stretch}
                             EXCEPT SELECT seq FROM recado.inbox WHERE {stretch}
-                            EXCEPT SELECT seq FROM recado.dead_letters WHERE {stretch})""",
+                            EXCEPT SELECT seq FROM recado.dead_letters WHERE {stretch})
+                        RETURNING 1""",
                     values | {"last": last},
                 ),
             )
-        return last if old == _STRETCH else None
+        return len(removed), last if old == _STRETCH else None
 
     async def abandon(self, pattern: str) -> int:
         """Let messages that nobody has taken expire like any other."""
