@@ -1,5 +1,6 @@
 """One message per tick, however many workers run, and whatever the clocks do."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -228,3 +229,17 @@ def test_a_changed_expression_finds_no_tick_in_the_time_that_workers_ran(shop):
     after.drain()
 
     assert shop.messages() == []
+
+
+def test_its_function_runs_off_the_event_loop_so_that_it_may_block(shop):
+    def make(tick):
+        with pytest.raises(RuntimeError):
+            asyncio.get_running_loop()
+        return Ping(1)
+
+    shop.bus.schedule(daily(hours_ago=4)[0], make)
+    shop.bus.drain()
+    go_back(shop, DAY)
+    shop.bus.drain()
+
+    assert len(shop.messages()) == 1

@@ -250,3 +250,43 @@ def test_kills_among_deaths_and_refunds_leave_one_refund_each(shop, processes):
 
     assert sorted(shop.effects()) == list(range(300))
     assert [letter["when_dead"] for letter in shop.dead()] == [False] * 300
+
+
+def test_a_replay_calls_off_one_that_has_not_committed_until_the_message_dies_again(shop):
+    tries, refunds_open = [], []
+
+    def refund(event: Placed, db: shop.Db):
+        if not refunds_open:
+            raise recado.RetryLater(3600)
+        db.execute(write(event.n))
+
+    @shop.bus.subscribe("kitchen", when_dead=refund)
+    def cook(event: Placed):
+        tries.append(event.n)
+        if event.n == 1 or tries.count(2) == 1:
+            raise recado.PermanentError
+
+    shop.publish(Placed(1, 1), Placed(2, 2))
+    shop.bus.drain()
+    refunds_open.append(True)
+    shop.operator.replay()
+    shop.bus.drain()
+
+    assert shop.effects() == [1]
+    assert shop.backlog("kitchen") == {"dead": 1}
+
+
+def test_a_release_that_drops_it_says_what_is_left_waiting(shop, caplog):
+    def refund(event: Placed):
+        raise recado.RetryLater(3600)
+
+    shop.bus.subscribe("kitchen", when_dead=refund)(hopeless)
+    shop.publish(Placed(1, 1))
+    shop.bus.drain()
+    shop.sql(f"UPDATE {shop.table('inbox')} SET ready_at = 1 WHERE NOT dead")
+
+    next_release = shop.new_bus()
+    next_release.subscribe("kitchen")(hopeless)
+    next_release.drain()
+
+    assert "kitchen has no when_dead for orders.placed" in caplog.text

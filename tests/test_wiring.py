@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from typing import NewType, Protocol
 
 import psycopg
@@ -163,7 +164,7 @@ def engine_for(url, create=create_engine):
     return create(url.replace("://", f"+{driver}://", 1), poolclass=NullPool)
 
 
-@pytest.mark.parametrize("kind", ["bound", "unbound", "scoped"])
+@pytest.mark.parametrize("kind", ["bound", "unbound"])
 def test_a_sessionmakers_class_options_and_events_apply_in_handlers(shop, kind):
     engine, found, committed = engine_for(shop.url), set(), []
     maker = sessionmaker(
@@ -171,7 +172,7 @@ def test_a_sessionmakers_class_options_and_events_apply_in_handlers(shop, kind):
     )
     events.listen(maker, "before_commit", lambda db: db.execute(text(write(100))))
     events.listen(maker, "after_commit", lambda db: committed.append(shop.effects()))
-    bus = shop.new_bus(sessions=scoped_session(maker) if kind == "scoped" else maker)
+    bus = shop.new_bus(sessions=maker)
 
     @bus.subscribe("kitchen", redeliver=attempts(2))
     def cook(event: Ping, message: recado.Message, db: Session):
@@ -184,6 +185,53 @@ def test_a_sessionmakers_class_options_and_events_apply_in_handlers(shop, kind):
     bus.drain()
 
     assert (found, committed) == ({(True, False, 1)}, [[2, 100]])
+
+
+def test_a_scoped_session_is_refused(lite):
+    with refused("session_factory"):
+        lite.new_bus(sessions=scoped_session(sessionmaker()))
+
+
+def test_a_session_can_neither_route_around_its_transaction_nor_close_or_commit_it(shop):
+    engine = engine_for(shop.url)
+
+    class Routing(Session):
+        def get_bind(self, *args, **options):
+            return engine
+
+    bus = shop.new_bus(sessions=sessionmaker(class_=Routing))
+
+    @bus.subscribe("kitchen", redeliver=attempts(2))
+    def cook(event: Ping, message: recado.Message, db: Session):
+        with db:
+            db.execute(text(write(message.attempt)))
+            db.connection().connection.commit()
+        if message.attempt == 1:
+            raise Boom
+
+    shop.publish(Ping(1))
+    bus.drain()
+
+    assert shop.effects() == [2]
+
+
+def test_each_delivery_is_a_checkout_with_the_engines_own_options(shop):
+    engine, tenant, story = engine_for(shop.url), ContextVar("tenant"), []
+    events.listen(engine, "checkout", lambda *_: story.append(tenant.get(None)))
+    events.listen(engine, "checkin", lambda *_: story.append("in"))
+    bus = shop.new_bus(sessions=sessionmaker(engine))
+    bus.carry(tenant)
+
+    @bus.subscribe("kitchen", concurrency=1)
+    def cook(event: Ping, db: Session):
+        story.append(db.connection().get_execution_options().get("schema_translate_map"))
+        db.connection().execution_options(schema_translate_map={None: tenant.get()})
+
+    shop.publish(Ping(1), headers={"tenant": "acme"})
+    shop.publish(Ping(2), headers={"tenant": "bolt"})
+    bus.drain()
+
+    assert story[-6:] == ["acme", None, "in", "bolt", None, "in"]
 
 
 def test_a_maker_of_each_kind_serves_its_own_handlers_on_its_own_engine(shop):

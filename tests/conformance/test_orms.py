@@ -96,6 +96,39 @@ async def test_djangos_models_and_on_commit_follow_the_handlers_transaction(kit)
     assert (kit.effects(), committed) == ([3], [[3]])
 
 
+@only("django")
+async def test_when_dead_has_a_transaction_even_if_its_handler_has_none(kit):
+    def refund(event: Ping, message: recado.Message):
+        DjangoEffect.objects.create(n=message.attempt)
+        if message.attempt == 1:
+            raise Boom
+
+    @kit.bus.subscribe("payments", atomic=False, when_dead=refund, redeliver=attempts(2))
+    def charge(event: Ping):
+        raise recado.PermanentError
+
+    kit.publish(Ping(1))
+    await kit.drain()
+
+    assert kit.effects() == [2]
+
+
+@only("django")
+async def test_a_hook_cannot_open_djangos_transaction_around_a_delivery(kit):
+    @kit.bus.around
+    def wrap():
+        with transaction.atomic():
+            yield
+
+    @kit.bus.subscribe("kitchen", redeliver=attempts(1))
+    def cook(event: Ping): ...
+
+    kit.publish(Ping(1))
+    await kit.drain()
+
+    assert "set_local" in kit.dead()[0]["error"]
+
+
 @only("-Session")
 async def test_a_flush_event_may_publish(kit):
     async with kit.begin() as db:

@@ -107,7 +107,7 @@ async def test_the_wrong_one_of_publish_and_apublish_names_the_right_one(kit):
 async def test_a_missing_schema_says_what_to_run(kit):
     kit.sql("DROP SCHEMA recado CASCADE" if kit.postgres else "DROP TABLE recado_outbox")
 
-    with pytest.raises(recado.SchemaError, match="recado migrate"):
+    with pytest.raises(recado.SchemaError, match=r"(recado|manage.py) migrate"):
         async with kit.begin() as db:
             await kit.send(db, Ping(1))
 

@@ -49,3 +49,24 @@ def test_an_import_error_in_handlers_is_not_swallowed(bare):
     assert "No module named 'not_installed'" in bare.manage("check", status=1)
     bare.settings["RECADO"] = SHOP | {"HANDLERS_MODULE": "consumers"}
     assert "no issues" in bare.manage("check")
+
+
+def test_hooks_beside_a_middleware_are_loaded_without_a_request(bare):
+    hook = "from recado.integrations.django import bus\nprint('hooked', bus.service)"
+    (bare.folder / "tenancy.py").write_text(hook)
+    bare.settings |= {"RECADO": SHOP, "MIDDLEWARE": ["tenancy.middleware"]}
+    assert "hooked shop" in bare.manage("check")
+
+
+def test_printed_settings_hide_the_listen_url(bare):
+    bare.settings["RECADO"] = SHOP | {"LISTEN_URL": "sqlite:///hunter2.db"}
+    printed = bare.manage("diffsettings")
+    assert "LISTEN_URL" in printed and "hunter2" not in printed
+
+
+def test_discovered_handlers_cannot_join_a_second_bus(bare):
+    (bare.folder / "ledger/handlers.py").write_text("import recado\nmine = recado.Handlers()")
+    bare.settings["INSTALLED_APPS"].append("ledger")
+    bare.settings["RECADO"] = SHOP
+    late = "import recado, ledger.handlers; recado.Handlers().include(ledger.handlers.mine)"
+    assert "on the default bus already" in bare.python("manage.py", "shell", "-c", late, status=1)

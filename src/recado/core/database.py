@@ -68,8 +68,12 @@ def locate(source: Any) -> Database:
 
 def session_makers(given: Any) -> tuple[Any, ...]:
     makers = given if isinstance(given, tuple | list) else () if given is None else (given,)
-    makers = tuple(getattr(maker, "session_factory", maker) for maker in makers)
     for maker in makers:
+        if hasattr(maker, "session_factory"):
+            raise ConfigurationError(
+                "Writes through a scoped_session would miss the handler's transaction. Pass its "
+                ".session_factory, and have handlers write through the `db` that they are given."
+            )
         if not hasattr(maker, "kw"):
             raise ConfigurationError(
                 f"sessions must be a sessionmaker or an async_sessionmaker, not {maker!r}."
@@ -79,7 +83,7 @@ def session_makers(given: Any) -> tuple[Any, ...]:
                 "This sessionmaker has binds=, so some writes would go around the handler's "
                 "transaction. Pass one that is bound to the bus's database alone."
             )
-    return makers
+    return tuple(makers)
 
 
 def _from_url(url: str) -> Database:

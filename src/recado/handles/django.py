@@ -7,6 +7,7 @@ from typing import Any, Self
 from django.db import connections, transaction
 
 from recado.core.database import Database, Dialect
+from recado.errors import TransactionError
 from recado.handles.rules import Guard, no_transaction, require_dialect
 from recado.messaging.handle import Handle, wrong_database
 
@@ -61,6 +62,8 @@ class DjangoHandle(Handle):
     async def begin(self) -> None:
         alias = self._connection.alias
         self._guard.spoilt = None
+        if connections[alias].in_atomic_block:
+            raise already_atomic()
         self._displaced, connections[alias] = connections[alias], self._connection
         atomic = transaction.atomic(using=alias)
         atomic.__enter__()
@@ -117,3 +120,10 @@ class DjangoHandle(Handle):
         if isinstance(sql, str):
             self._guard.inspect(sql)
         return execute(sql, *rest)
+
+
+def already_atomic() -> TransactionError:
+    return TransactionError(
+        "transaction.atomic() is open around the delivery's transaction, on another connection. "
+        "Remove it from the hook or handler; to configure the transaction, use message.set_local()."
+    )

@@ -3,13 +3,9 @@
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Self, TypeVar
-from uuid import uuid4
 
 from sqlalchemy import (
-    URL,
     Connection,
-    Engine,
-    NullPool,
     RootTransaction,
     TextClause,
     create_engine,
@@ -19,52 +15,17 @@ from sqlalchemy.orm import Session, scoped_session
 
 from recado.core.database import Database, Dialect
 from recado.core.extras import load
-from recado.handles.rules import Guard, no_transaction, require_dialect
+from recado.handles.rules import no_transaction, require_dialect
+from recado.handles.sqlalchemy_engines import own_engine
+from recado.handles.sqlalchemy_sealing import (
+    SealedConnection,
+    close_session,
+    open_session,
+    session_maker,
+)
 from recado.messaging.handle import Handle, wrong_database
 
 T = TypeVar("T")
-
-
-class _Transaction(RootTransaction):
-    """A handler's commit leaves it open, to commit later with the done mark."""
-
-    connection: "_Connection"
-    _put_off = False
-
-    def commit(self) -> None:
-        if self.connection.sealed:
-            self._put_off = True
-        else:
-            super().commit()
-
-    def close(self) -> None:
-        # A Session closes what it believes it has just committed.
-        if self._put_off:
-            self._put_off = False
-        else:
-            super().close()
-
-
-class _Connection(Connection):
-    sealed = False
-    guard: Guard
-
-    def begin(self) -> RootTransaction:
-        return _Transaction(self) if self.get_transaction() is None else super().begin()
-
-    def execute(self, statement: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(statement, TextClause):
-            self.guard.inspect(statement.text)
-        return super().execute(statement, *args, **options)
-
-    def scalar(self, statement: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(statement, TextClause):
-            self.guard.inspect(statement.text)
-        return super().scalar(statement, *args, **options)
-
-    def exec_driver_sql(self, statement: str, *args: Any, **options: Any) -> Any:
-        self.guard.inspect(statement)
-        return super().exec_driver_sql(statement, *args, **options)
 
 
 class SqlAlchemyHandle(Handle):
@@ -76,17 +37,10 @@ class SqlAlchemyHandle(Handle):
 
     def __init__(self, engine: Any, maker: Any) -> None:
         self._maker = maker
-        # An application's engine lends its settings and events, but not a place in its pool.
-        sync_engine: Engine = getattr(engine, "sync_engine", engine)
-        apart = sync_engine.pool.recreate().connect()
-        self._connection = _Connection(sync_engine, apart, _allow_revalidate=False)
-        self._connection.guard = Guard()
-        self._adapter: Any = apart.dbapi_connection
-        self._driver = self._connection.connection.driver_connection
-        self._connection.detach()
+        self._connection = SealedConnection(getattr(engine, "sync_engine", engine))
         if _autocommits(self._connection):
             level = "SERIALIZABLE" if engine.dialect.name == "sqlite" else "READ COMMITTED"
-            engine.dialect.set_isolation_level(self._adapter, level)
+            engine.dialect.set_isolation_level(self._connection.adapter, level)
         self._transaction: RootTransaction | None = None
         self._session: Session | None = None
 
@@ -107,7 +61,7 @@ class SqlAlchemyHandle(Handle):
                 driver = cls._sqlite_driver
             else:
                 driver = database.driver if database.driver in cls._drivers else cls._drivers[0]
-            engine = _own_engine(cls._create_engine, database, driver, pooled)
+            engine = own_engine(cls._create_engine, database, driver, pooled)
         if engine.dialect.name != database.dialect:
             raise wrong_database()
         return await cls._run(cls, engine, maker)
@@ -116,16 +70,14 @@ class SqlAlchemyHandle(Handle):
 
     @property
     def driver(self) -> Any:
-        return self._driver
+        return self._connection.driver
 
     @property
     def broken(self) -> bool:
         return self._connection.invalidated or self._connection.closed
 
     async def begin(self) -> None:
-        self._connection.guard.spoilt = None
-        self._transaction = await self._run(self._connection.begin)
-        self._connection.sealed = True
+        self._transaction = await self._run(self._connection.check_out)
 
     def lend(self, annotation: Any) -> Any:
         if issubclass(annotation, Connection):
@@ -159,6 +111,7 @@ class SqlAlchemyHandle(Handle):
             session.commit()  # so that its events fire around the real commit
         connection.commit()
         self._close_session()
+        connection.check_in()
 
     def _roll_back(self) -> None:
         self._connection.sealed = False
@@ -166,30 +119,19 @@ class SqlAlchemyHandle(Handle):
         self._connection.rollback()
         # SQLAlchemy forgets a transaction whose commit failed, but SQLite keeps it open.
         self._connection.connection.rollback()
+        self._connection.check_in()
 
     def _close(self) -> None:
         try:
             self._connection.invalidate()
         finally:
             # SQLAlchemy leaves a detached connection to the garbage collector.
-            self._connection.dialect.do_terminate(self._adapter)
+            self._connection.dialect.do_terminate(self._connection.adapter)
 
     def _close_session(self) -> None:
         session, self._session = self._session, None
         if session is not None:
-            session.close()
-
-
-def session_maker(database: Database, *, blocking: bool) -> Any:
-    """The application's own, if it gave one of this kind."""
-    return next((m for m in database.sessions if issubclass(m.class_, Session) is blocking), None)
-
-
-def open_session(maker: Any, annotation: Any, base: type, bind: Any, joining: str) -> Any:
-    if maker is not None:
-        return maker(bind=bind, join_transaction_mode=joining)
-    kind = annotation if issubclass(annotation, base) else base
-    return kind(bind, join_transaction_mode=joining, expire_on_commit=False)
+            close_session(session)
 
 
 def join(db: Session | Connection, dialect: Dialect, statement: str, value: str) -> None:
@@ -220,36 +162,3 @@ def _autocommits(connection: Connection) -> bool:
     if connection.dialect.driver == "asyncpg":
         return not driver.is_in_transaction()
     return not driver.info.transaction_status
-
-
-_engines: dict[tuple[object, ...], Any] = {}
-
-
-def _own_engine(create: Callable[..., Any], database: Database, driver: str, pooled: bool) -> Any:
-    """One per database, so that its connections share compiled statements."""
-    key = (create, database.url(database.options), driver, pooled)
-    if key not in _engines:
-        path = database.location if database.dialect == "sqlite" else None
-        _engines[key] = create(
-            URL.create(f"{database.dialect}+{driver}", database=path),
-            poolclass=NullPool,
-            hide_parameters=True,
-            connect_args=_connect_arguments(database, driver, pooled),
-        )
-    return _engines[key]
-
-
-def _connect_arguments(database: Database, driver: str, pooled: bool) -> dict[str, Any]:
-    if database.dialect == "sqlite":
-        return {"check_same_thread": False}
-    if driver == "asyncpg":
-        arguments: dict[str, Any] = load("recado.handles.asyncpg:connect_arguments")(
-            database, pooled=pooled
-        )
-        if pooled:
-            arguments["prepared_statement_cache_size"] = 0
-            arguments["prepared_statement_name_func"] = lambda: f"recado_{uuid4().hex}"
-        return arguments
-    url = load("recado.handles.psycopg:conninfo")(database)
-    arguments = load("psycopg.conninfo:conninfo_to_dict")(url)
-    return {**arguments, "prepare_threshold": None} if pooled and driver == "psycopg" else arguments

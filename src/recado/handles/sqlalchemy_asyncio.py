@@ -12,7 +12,8 @@ from sqlalchemy.ext.asyncio import (
 from sqlalchemy.util import greenlet_spawn
 
 from recado.core.database import Dialect
-from recado.handles.sqlalchemy import SqlAlchemyHandle, join, open_session
+from recado.handles.sqlalchemy import SqlAlchemyHandle, join
+from recado.handles.sqlalchemy_sealing import open_session
 
 T = TypeVar("T")
 

@@ -247,8 +247,8 @@ class Consumer:
         """Something is ready and yet was not claimed. It may be too new for this code."""
         if monotonic() > self._next_look:
             self._next_look = monotonic() + 1
-            for kind in await self.worker.control.run(lambda s: s.inbox.ready_versions(self.id)):
-                self.router.knows(*kind)
+            for kind in await self.worker.control.run(lambda s: s.inbox.first_ready(self.id)):
+                self.router.takes(*kind)
 
     def _accept(self, owner: int, rows: list[Claimed]) -> None:
         rows.sort(key=attrgetter("id"))

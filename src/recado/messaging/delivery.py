@@ -213,8 +213,8 @@ class Delivery:
         self._in_transaction = True
         try:
             await self.lender.begin(kind, self)
-        except Exception:
-            self.unreachable = True
+        except Exception as error:
+            self.unreachable = not isinstance(error, TransactionError)
             raise
         finally:
             self.deadline = monotonic() + time_left

@@ -145,7 +145,9 @@ def _encode_headers(headers: Mapping[str, str]) -> bytes:
     try:
         return _encode(msgspec.convert(headers, dict[str, str]))
     except ValueError as error:
-        raise PublishError(f"headers must map text to text: {error}") from None
+        pairs = headers.items() if isinstance(headers, Mapping) else ()
+        odd = [f"{name!r} is a {type(v).__name__}" for name, v in pairs if not isinstance(v, str)]
+        raise PublishError(f"headers must map text to text: {', '.join(odd) or error}") from None
 
 
 def _not_an_event(value: object) -> str:

@@ -36,6 +36,7 @@ class Handlers:
     def __init__(self) -> None:
         self._subscriptions: dict[str, Subscription] = {}
         self._schedules: dict[str, Schedule] = {}
+        self._discovered = False
         self._included_in: list[Handlers] = []
 
     def include(self, *others: "Handlers") -> None:
@@ -45,6 +46,11 @@ class Handlers:
                 raise ConfigurationError(
                     f"include() takes a recado.Handlers, not a {type(other).__name__}. "
                     "Pass the module's own: bus.include(kitchen.handlers)."
+                )
+            if other._discovered and self not in other._included_in:
+                raise ConfigurationError(
+                    "These Handlers were discovered, and are on the default bus already. Include "
+                    "them in the module that defines them."
                 )
             for subscription in list(other._subscriptions.values()):
                 for declaration in subscription.declarations:

@@ -45,7 +45,7 @@ class Router:
         def route(declared: Declaration, handler: Handler, *, primary: bool) -> Route:
             handle = handler.handle_of(handler.db_annotation, database.dialect)
             # Django's ORM needs no `db`, so a handler cannot show by asking that it writes.
-            if database.django_alias and handler.blocking and declared.atomic:
+            if database.django_alias and handler.blocking and (declared.atomic or not primary):
                 handle = handle or django_handle()
             return Route(
                 handler,
@@ -70,7 +70,7 @@ class Router:
                 last_resort = route(declared, declared.when_dead, primary=False)
                 self._when_dead |= dict.fromkeys(patterns, last_resort)
         self._name = subscription.name
-        self._outdated: set[str] = set()
+        self._warned: set[str] = set()
         self._known: dict[str, Route] = {}
         self.routes = [*self._handlers.values(), *self._when_dead.values()]
         versions = {
@@ -88,20 +88,20 @@ class Router:
         return self._known[row.topic]
 
     def takes(self, topic: str, version: int, given_up: bool) -> bool:
-        routes = self._when_dead if given_up else self._handlers
-        return self.knows(topic, version) and _find(routes, topic) is not None
-
-    def knows(self, topic: str, version: int) -> bool:
-        """Whether this code can read that version. The first time that it cannot, it says so."""
+        """Whether this code can handle such a row. If only the row shows why not, it says so."""
         known = self.interests.versions.get(topic, version)
-        if version > known and topic not in self._outdated:
-            self._outdated.add(topic)
-            log.warning(
-                "%s knows version %d of %s, so it leaves version %d, and its keys, for a newer "
-                "worker.",
-                *(self._name, known, topic, version),
-            )
-        return version <= known
+        if version > known:
+            self._warn_once(f"knows version {known} of {topic}, so version {version} and its keys")
+            return False
+        route = _find(self._when_dead if given_up else self._handlers, topic)
+        if route is None and given_up:
+            self._warn_once(f"has no when_dead for {topic}, so the calls already queued for one")
+        return route is not None
+
+    def _warn_once(self, what: str) -> None:
+        if what not in self._warned:
+            self._warned.add(what)
+            log.warning("%s %s wait for another worker.", self._name, what)
 
     def batch(self, rows: list[Claimed], route: Route) -> list[Claimed]:
         """As many of the leading rows as can go to `route` together."""

@@ -1,5 +1,6 @@
 """Publishing schedules' ticks. Every worker tries, and the database lets one succeed."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -30,6 +31,7 @@ async def publish_due(
     outbox: Outbox,
     *,
     ahead: float = 0.0,
+    on_a_loop: bool = False,
     on_error: Callable[["Schedule", Exception], None] = log_failure,
 ) -> float:
     """Returns how long until there may be more. `ahead` is added to the database's clock."""
@@ -41,7 +43,9 @@ async def publish_due(
         ticks, reached = schedule.owed(last, now)
         if reached > last:
             try:
-                insertion = outbox.insertion([schedule.event_at(tick) for tick in ticks])
+                making = map(schedule.event_at, ticks)  # the application's function may block
+                events = await asyncio.to_thread(list, making) if on_a_loop else list(making)
+                insertion = outbox.insertion(events)
             except Exception as error:
                 on_error(schedule, error)
                 continue

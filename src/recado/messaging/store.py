@@ -77,8 +77,8 @@ class Inbox(Protocol):
     async def survey(self, service: str) -> list[tuple[int, float]]:
         """The subscriptions with something to claim, each with its earliest `ready_at`."""
 
-    async def ready_versions(self, subscription: int) -> list[tuple[str, int]]:
-        """The topics and versions among the first that wait to be claimed."""
+    async def first_ready(self, subscription: int) -> list[tuple[str, int, bool]]:
+        """Topic, version, and whether for `when_dead`, of the first that wait to be claimed."""
 
     async def claim(self, claim: Claim) -> list[Claimed]:
         """Own ready heads and, as room allows, the messages next in their lanes."""

@@ -250,7 +250,13 @@ class Worker:
 
     async def _publish_ticks(self, session: Session) -> float:
         schedules = list(self._bus._schedules.values())
-        return await publish_due(self.service, schedules, session.schedules, self._bus._outbox)
+        return await publish_due(
+            self.service,
+            schedules,
+            session.schedules,
+            self._bus._outbox,
+            on_a_loop=not self.store.blocking,
+        )
 
     async def _keep_schedules(self) -> None:
         while not self.stopping:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from asgiref.sync import SyncToAsync
 from django.db import connections, transaction
 
+from recado.handles.django import already_atomic
 from recado.handles.rules import Guard
 from recado.messaging.handle import Handle
 from recado.testing.guests import Guest
@@ -38,6 +39,8 @@ class DjangoGuest(Guest):
             self._guard.inspect(str(sql))
             return execute(sql, *rest)
 
+        if len(self.db.atomic_blocks) > self._blocks_before:
+            raise already_atomic()
         self._guard = Guard()  # until a handler's own is lent
         with transaction.atomic(using=self.db.alias), self.db.execute_wrapper(inspect):
             yield
@@ -53,6 +56,7 @@ class DjangoGuest(Guest):
             self._depth -= 1
 
     async def before(self) -> None:
+        self._blocks_before = len(self.db.atomic_blocks)
         self._callbacks_before = {c: len(c.run_on_commit) for c in connections.all()}
         for connection in self._callbacks_before:
             connection.inc_thread_sharing()

@@ -14,7 +14,8 @@ from sqlalchemy.util.concurrency import in_greenlet
 from recado.core.coroutines import drive
 from recado.errors import ConfigurationError
 from recado.handles.rules import Guard
-from recado.handles.sqlalchemy import SqlAlchemyHandle, open_session, session_maker
+from recado.handles.sqlalchemy import SqlAlchemyHandle
+from recado.handles.sqlalchemy_sealing import close_session, open_session, session_maker
 from recado.messaging.handle import Handle
 from recado.testing.guests import Guest
 from recado.testing.lent import Lent
@@ -61,7 +62,7 @@ class SqlAlchemyGuest(Guest):
             finally:
                 session, self._lent = self._lent, None
                 if session is not None:
-                    session.close()
+                    close_session(session)
 
     def can_lend(self, kind: type[Handle]) -> bool:
         return kind is SqlAlchemyHandle or super().can_lend(kind)
@@ -103,6 +104,12 @@ class SqlAlchemyGuest(Guest):
         for name, override in overrides.items():
             setattr(connection, name, override)
             self._seals.callback(delattr, connection, name)
+        for name in ("commit", "rollback"):
+            setattr(connection.connection, name, overrides[name])
+            self._seals.callback(delattr, connection.connection, name)
+        self._seals.callback(
+            setattr, connection, "_execution_options", connection._execution_options
+        )
         event.listen(connection, "before_cursor_execute", inspect)
         self._seals.callback(event.remove, connection, "before_cursor_execute", inspect)
 

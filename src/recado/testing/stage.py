@@ -33,6 +33,10 @@ _SHIFTS = (
                                  due_at = CASE WHEN due_at > 0 THEN due_at - :by ELSE 0 END""",
     "UPDATE recado.inbox SET ready_at = ready_at - :by",
 )
+# How far schedules are ahead. As a row it is shared by a test's kits, and rolled back with it.
+_CLOCK = """
+    INSERT INTO recado.schedules AS clock (service, name, reached) VALUES (:service, '', :by)
+    ON CONFLICT (service, name) DO UPDATE SET reached = clock.reached + :by RETURNING reached"""
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,6 @@ class Stage:
         self.session = session_on(self.guest)
         self.in_a_loop = in_a_loop
         self.replacements: dict[Any, object] = {}
-        self._ahead = 0.0
         # Test processes that share a database would wait for each other's uncommitted names.
         # Django gives each a database of its own.
         process = os.environ.get("PYTEST_XDIST_WORKER")
@@ -98,10 +101,11 @@ class Stage:
 
     async def advance(self, by: settings.Duration) -> None:
         seconds = settings.seconds("by", by, allow_zero=True)
-        await self._tick()
-        await self.run(self.session.sql.atomically(*((sql, {"by": seconds}) for sql in _SHIFTS)))
-        self._ahead += seconds
-        await self._tick()
+        sql = self.session.sql
+        [(ahead,)] = await self.run(sql.write(_CLOCK, service=self.service, by=seconds))
+        await self._tick(ahead - seconds)
+        await self.run(sql.atomically(*((shift, {"by": seconds}) for shift in _SHIFTS)))
+        await self._tick(ahead)
 
     async def dead_letters(self) -> list[dict[str, Any]]:
         selection = Selection(service=self.service)
@@ -111,11 +115,10 @@ class Stage:
         await self.run(self.session.schema.migrate())
 
     async def reset(self) -> None:
-        self._ahead = 0.0
         for table in _TABLES:
             await self.run(self.session.sql.write(f"DELETE FROM recado.{table}"))
 
-    async def _tick(self) -> None:
+    async def _tick(self, ahead: float) -> None:
         def fail(schedule: object, error: Exception) -> None:
             raise error
 
@@ -124,6 +127,6 @@ class Stage:
             schedule.missed = "all"  # as if a worker had been running all along
         store, outbox = self.session.schedules, self.bus._outbox
         while schedules and not await self.run(
-            publish_due(self.service, schedules, store, outbox, ahead=self._ahead, on_error=fail)
+            publish_due(self.service, schedules, store, outbox, ahead=ahead, on_error=fail)
         ):
             pass

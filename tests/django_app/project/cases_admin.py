@@ -88,12 +88,25 @@ def test_replay_and_discard_from_the_pages_forms(letters, recado_kit):
     assert "Discarded 1 dead letter" in client.get("/admin/").text
 
 
+def test_discarding_all_asks_again_if_more_have_died_since(letters, recado_kit):
+    client = staff("view", "discard")
+    form = {"action": "discard", "_selected_action": letters[None]["id"], "select_across": 1}
+    question = client.post(LIST, form)
+    publish(Sold("bad apple"))
+    recado_kit.drain(raise_errors=False)
+
+    again = submit(client, question)
+
+    assert "Discard 4 dead letters?" in again.text and len(recado_kit.dead_letters()) == 4
+    assert "Discarded 4 dead letters." in submit(client, again).text
+
+
 def test_each_action_needs_its_own_permission_and_a_post(letters, recado_kit):
     id = letters["bad egg"]["id"]
     assert staff().get(LIST).status_code == 403
     assert staff("replay").get(f"{LIST}{id}/change/").status_code == 403
     for action, other in (("replay", "discard"), ("discard", "replay")):
-        client, form = staff("view", other), {"_selected_action": id, "post": "yes"}
+        client, form = staff("view", other), {"_selected_action": id, "post": 1}
         assert f'value="{action}"' not in client.get(f"{LIST}{id}/change/").text
         client.post(LIST, form | {"action": action, "index": 0})
         client.get(LIST, form | {"action": other, "index": 0})
@@ -105,7 +118,7 @@ def test_another_services_letters_are_out_of_reach(letters, recado_kit):
     client, id = staff("view", "discard"), letters["bad egg"]["id"]
     assert listed(client) == [None]
     assert client.get(f"{LIST}{id}/change/").status_code == 404
-    form = {"action": "discard", "_selected_action": id, "select_across": 1, "post": "yes"}
+    form = {"action": "discard", "_selected_action": id, "select_across": 1, "post": 1}
     client.post(LIST, form)
     sql(f"UPDATE recado.subscriptions SET service = '{bus.service}'")
     assert len(listed(client)) == 2

@@ -151,13 +151,16 @@ class DeadLetterAdmin(ModelAdmin):
 
     @admin.action(permissions=["discard"], description="Discard selected dead letters")
     def discard(self, request: HttpRequest, letters: Letters) -> HttpResponse | None:
-        if request.POST.get("post"):
+        # "Select all" may match more by now than were confirmed, and then it asks again.
+        count = letters.count()
+        if request.POST.get("post") == str(count):
             self._decide(request, "discard", letters)
             return None
         return self._page(
             request,
             "discard",
-            title=f"Discard {_counted(letters.count())}?",
+            title=f"Discard {_counted(count)}?",
+            count=count,
             selected=request.POST.getlist("_selected_action"),
             select_across=request.POST.get("select_across", "0"),
             query=request.GET.urlencode(),

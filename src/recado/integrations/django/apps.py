@@ -1,6 +1,9 @@
 """What happens when Django starts."""
 
+from importlib import import_module
+
 from django.apps import AppConfig
+from django.conf import settings as django_settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models.signals import post_migrate
@@ -33,5 +36,9 @@ class RecadoConfig(AppConfig):
                 except ImportError as error:
                     problem = f'RECADO["LIFESPAN"] cannot be imported: {error}'
                     raise ImproperlyConfigured(problem) from error
+        # Hooks often sit beside the middleware that feeds them, which a worker would never load.
+        for path in django_settings.MIDDLEWARE:
+            if not path.startswith("django."):
+                import_module(path.rpartition(".")[0])
         if settings.handlers_module:
             discover(settings.handlers_module, bus_for())

@@ -63,3 +63,12 @@ def _check_keys(name: str, given: Any, known: tuple[str, ...]) -> None:
             close = get_close_matches(str(key).upper(), known, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
             raise ImproperlyConfigured(f"{name} has no setting {key!r}. {hint}")
+    if isinstance(given.get("LISTEN_URL"), str):
+        given["LISTEN_URL"] = _Hidden(given["LISTEN_URL"])
+
+
+class _Hidden(str):
+    """Django's debug page and error mail print the settings, and would not mask this one."""
+
+    def __repr__(self) -> str:
+        return repr("*" * 20)

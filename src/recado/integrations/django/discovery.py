@@ -26,6 +26,7 @@ def discover(name: str, bus: Bus) -> None:
             # Not isinstance(), which would evaluate a lazy object.
             if issubclass(type(value), Handlers) and not _reaches_a_bus(value):
                 bus.include(value)
+                value._discovered = True
 
 
 def _reaches_a_bus(handlers: Handlers) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from recado.messaging.records import Failure
 from recado.stores.shared import lanes
-from recado.stores.shared.sql import Sql, Statement
+from recado.stores.shared.sql import BULK, Sql, Statement
 
 _JOINED = """
     recado.dead_letters d
@@ -106,6 +106,7 @@ class DeadLetters:
                         {"ids": ids},
                     ),
                 )
+                await self._call_off_when_dead(subscription, ids)
             return await self._remove(chosen)
 
     async def discard(self, selection: Selection) -> int:
@@ -114,6 +115,24 @@ class DeadLetters:
             for ids in chosen.values():
                 await self._sql.write("DELETE FROM recado.inbox WHERE id IN :ids", ids=ids)
             return await self._remove(chosen)
+
+    async def _call_off_when_dead(self, subscription: int, ids: list[int]) -> None:
+        """One that has not committed yet must not refund an order that the replay may pay."""
+        called_off = await self._sql.write(
+            f"""{BULK} DELETE FROM recado.inbox
+                WHERE subscription = :subscription AND given_up IS NOT NULL AND seq IN (
+                    SELECT seq FROM recado.dead_letters WHERE id IN :ids AND given_up IS NULL)
+                RETURNING seq""",
+            subscription=subscription,
+            ids=ids,
+        )
+        if called_off:
+            await self._sql.write(
+                """UPDATE recado.inbox SET notified = FALSE
+                   WHERE subscription = :subscription AND seq IN :messages""",
+                subscription=subscription,
+                messages=[seq for (seq,) in called_off],
+            )
 
     async def _choose(self, selection: Selection) -> dict[int, list[int]]:
         where, values = selection.where()

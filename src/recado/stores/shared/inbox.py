@@ -37,9 +37,9 @@ class Inbox(ABC):
         )
         return [row for row in rows if row[1] is not None]
 
-    async def ready_versions(self, subscription: int) -> list[tuple[str, int]]:
+    async def first_ready(self, subscription: int) -> list[tuple[str, int, bool]]:
         return await self._sql.read(
-            """SELECT topic, version FROM recado.inbox
+            """SELECT topic, version, given_up IS NOT NULL FROM recado.inbox
                WHERE subscription = :subscription AND ready_at <= :now AND owner IS NULL
                ORDER BY ready_at LIMIT 100""",
             subscription=subscription,
