@@ -1,6 +1,7 @@
 """PostgreSQL. Publishing needs no driver but the application's own, so psycopg loads late."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from time import monotonic
@@ -33,7 +34,10 @@ _ONE = """
     )
     INSERT INTO recado.pending (due_at, seq, published_at, lane, size, version, topic)
     SELECT coalesce(due_at, 0), seq, published_at, lane, size, version, topic FROM stored"""
-_ONE_WITH_A_HINT = f"{_ONE} RETURNING pg_notify('recado', '')"
+# Most have no delay, expiry, headers or cause, and each parameter costs both ends.
+_PLAIN_ONE = re.sub(r"\$(9|1\d)", "NULL::float8", _ONE)
+_NO_EXTRAS = (None,) * 5
+_HINT = " RETURNING pg_notify('recado', '')"
 
 
 class PostgresStore:
@@ -55,7 +59,10 @@ class PostgresStore:
         if hint := now - _hinted_at.get(location, -math.inf) >= _HINT_EVERY:
             _hinted_at[location] = now
         if prepared and len(messages) == 1:
-            return _ONE_WITH_A_HINT if hint else _ONE, astuple(messages[0])
+            statement, values = _ONE, astuple(messages[0])
+            if values[8:] == _NO_EXTRAS:
+                statement, values = _PLAIN_ONE, values[:8]
+            return statement + _HINT if hint else statement, values
         return f"SELECT recado.publish({{}}, {hint})", [encode(messages).decode()]
 
     def lacks_schema(self, error: BaseException) -> bool:
