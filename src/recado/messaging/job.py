@@ -2,44 +2,33 @@
 
 from collections.abc import Callable, Iterator
 
+import msgspec
+
 from recado.messaging.records import Claimed, Failure, Settlement
 
 
-class Job:
-    __slots__ = (
-        "claimed_at",
-        "failures",
-        "finished",
-        "next",
-        "owner",
-        "rows",
-        "seconds",
-        "size",
-        "skipped",
-        "started_at",
-        "stuck",
-    )
-
-    def __init__(self, owner: int, rows: list[Claimed], size: int, claimed_at: float) -> None:
-        self.owner = owner
-        self.rows = rows
-        self.next = 0
-        self.size = size
-        """The most rows in the next batch. It shrinks while a guilty message is sought."""
-        self.stuck = False
-        """Whether a batch ran out of time, which is too slow a way to seek it by halves."""
-        self.claimed_at = claimed_at
-        self.started_at = self.seconds = 0.0
-        self.finished: list[int] = []
-        """Handled, with no done mark committed yet."""
-        self.failures: tuple[Failure, ...] = ()
-        self.skipped: tuple[Claimed, ...] = ()
+class Job(msgspec.Struct, eq=False, gc=False):
+    owner: int
+    rows: list[Claimed]
+    size: int
+    """The most rows in the next batch. It shrinks while a guilty message is sought."""
+    claimed_at: float
+    next: int = 0
+    stuck: bool = False
+    """Whether a batch ran out of time, which is too slow a way to seek it by halves."""
+    started_at: float = 0.0
+    seconds: float = 0.0
+    finished: list[int] = msgspec.field(default_factory=list)
+    """Handled, with no done mark committed yet."""
+    failures: tuple[Failure, ...] = ()
+    skipped: tuple[Claimed, ...] = ()
 
     def succeed(self, group: list[Claimed], *, marked: bool) -> None:
         if marked:
             self.finished.clear()
         else:
-            self.finished += [row.id for row in group]
+            for row in group:
+                self.finished.append(row.id)
         self.next += len(group)
         if self.size < len(self.rows) and not self.stuck:
             self.size *= 2

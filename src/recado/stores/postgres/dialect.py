@@ -16,6 +16,8 @@ _PARAMETER = re.compile(r"(\bIN )?(?<!:):(\w+)")
 class PostgresDialect(Sql):
     def __init__(self, connection: Any = None) -> None:
         self._transformer = Transformer(connection)
+        # Every claim sends the same topics.
+        self._texts = lru_cache(maxsize=512)(lambda texts: self._quoted(list(texts)))
 
     @abstractmethod
     async def script(self, sql: str) -> list[Any]:
@@ -45,6 +47,11 @@ class PostgresDialect(Sql):
             return f"'{value!r}'::float8"
         if value is None or isinstance(value, int):
             return "NULL" if value is None else f"({value})"
+        if isinstance(value, list):
+            return self._texts(tuple(value))
+        return self._quoted(value)
+
+    def _quoted(self, value: Any) -> str:
         return bytes(self._transformer.as_literal(value)).decode()
 
 

@@ -29,7 +29,7 @@ _LOCKS = {
 # Each statement must see what committed before it, whatever the database's default.
 _ISOLATION = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
 # The server gives up on a lock before the worker does, or its session would linger in the queue.
-_SETTINGS = f"{_ISOLATION}; SET LOCAL lock_timeout = '8s'"
+_LOCK_TIMEOUT = "SET LOCAL lock_timeout = '8s'"
 _BEGIN = f"""BEGIN; {_ISOLATION}; SET LOCAL statement_timeout = 0;
     SET LOCAL idle_in_transaction_session_timeout = '10s'"""
 _GREETING_LIMIT = 10.0
@@ -50,13 +50,16 @@ class PostgresSql(PostgresDialect):
 
     async def atomically(self, *statements: Statement) -> list[Any]:
         parts = [self._render(*statement) for statement in statements]
-        return await self.script(";".join(parts if self._in_transaction else [_SETTINGS, *parts]))
+        return await self.script(
+            ";".join(parts if self._in_transaction else [_ISOLATION, _LOCK_TIMEOUT, *parts])
+        )
 
     async def back_to_back(self, first: Statement, second: Statement) -> list[Any]:
         """Two transactions with one flush. A crash before it may undo the first."""
         return await self.script(
-            f"""BEGIN; {_SETTINGS}; SET LOCAL synchronous_commit = off; {self._render(*first)};
-                COMMIT; {_SETTINGS}; {self._render(*second)}"""
+            f"""BEGIN ISOLATION LEVEL READ COMMITTED; {_LOCK_TIMEOUT};
+                SET LOCAL synchronous_commit = off; {self._render(*first)}; COMMIT;
+                {_ISOLATION}; {self._render(*second)}"""
         )
 
     async def script(self, sql: str) -> list[Any]:
