@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.shop import Shop
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
 from tests.support.servers import PgBouncer, Postgres, fresh_database, shared_postgres
@@ -43,6 +44,18 @@ def sqlite_url(tmp_path: Path) -> str:
 def database_url(request: pytest.FixtureRequest) -> str:
     """An empty database on each store in turn."""
     return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def shop(database_url: str) -> Shop:
+    """A migrated database and its bus, on each store in turn."""
+    return Shop(database_url)
+
+
+@pytest.fixture
+def lite(sqlite_url: str) -> Shop:
+    """The same on SQLite alone, for what no store affects."""
+    return Shop(sqlite_url)
 
 
 @pytest.fixture

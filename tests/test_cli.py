@@ -9,13 +9,8 @@ import pytest
 
 import recado
 from recado.cli import main
-from tests.shop import Boom, Joined, Paid, Ping, Placed, Shop, collect
+from tests.shop import Boom, Joined, Paid, Ping, Placed, collect
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
 
 
 @pytest.fixture

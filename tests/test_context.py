@@ -11,19 +11,9 @@ import pytest
 
 import recado
 from tests.conformance.kits import KITS
-from tests.shop import Boom, Paid, Ping, Placed, Shop, attempts, collect, write
+from tests.shop import Boom, Paid, Ping, Placed, attempts, collect, write
 
 tenant = ContextVar("tenant", default=None)
-
-
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
-
-
-@pytest.fixture
-def lite(sqlite_url):
-    return Shop(sqlite_url)
 
 
 def carry_the_tenant(bus):

@@ -19,11 +19,6 @@ from tests.shop import Boom, Ping, Placed, Shop, attempts, collect, write
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
-
-
 def test_the_last_attempt_makes_a_dead_letter_and_logs_one_error(shop, caplog):
     tries = []
 

@@ -27,11 +27,6 @@ class Order(Base):
     n: Mapped[int]
 
 
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
-
-
 def test_a_lower_id_that_commits_later_still_arrives(postgres_url):
     shop = Shop(postgres_url)
     seen = collect(shop.bus, "kitchen", Ping)

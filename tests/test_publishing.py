@@ -23,11 +23,6 @@ class Louder(Uploaded):
     volume: int = 11
 
 
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
-
-
 def test_what_a_message_carries(shop):
     ids = shop.publish(Placed(42), Uploaded("é"), headers={"note": "olá \0 🍞"})
 

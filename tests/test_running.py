@@ -17,11 +17,6 @@ from tests.support.waiting import wait_until
 tenant = contextvars.ContextVar("tenant", default=None)
 
 
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
-
-
 def test_with_runs_both_kinds_of_handler_and_leaves_nothing_behind(shop):
     threads, seen = set(threading.enumerate()), []
 

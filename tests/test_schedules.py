@@ -11,15 +11,10 @@ import pytest
 
 import recado
 from recado.messaging.schedule import Schedule
-from tests.shop import Boom, Ping, Shop, collect
+from tests.shop import Boom, Ping, collect
 from tests.support.waiting import wait_until
 
 DAY = 86_400
-
-
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
 
 
 @recado.event("clock.ticked")

@@ -13,11 +13,6 @@ from tests.support.servers import find_program, fresh_database
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
-
-
 def test_migrating_again_changes_nothing(shop):
     shop.publish(Ping(1))
 

@@ -8,13 +8,8 @@ import msgspec
 import pytest
 
 import recado
-from tests.shop import Boom, Joined, Paid, Ping, Placed, Shop, attempts, collect, write
+from tests.shop import Boom, Joined, Paid, Ping, Placed, attempts, collect, write
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
 
 
 def deploy(shop, name, kind=Ping, **options):

@@ -14,11 +14,6 @@ from tests.shop import Paid, Shop, attempts, collect, write
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
-
-
 def priced(*fields, **options):
     """The class of one topic, as some release defines it."""
     cls = make_dataclass("Priced", [("order", int), *((name, int) for name in fields)])

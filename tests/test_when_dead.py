@@ -10,12 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 import recado
 from tests.faults.events import Job
-from tests.shop import Boom, Paid, Ping, Placed, Shop, attempts, collect, write
-
-
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
+from tests.shop import Boom, Paid, Ping, Placed, attempts, collect, write
 
 
 @recado.event("orders.placed", key="order", expires=1e-6)

@@ -18,16 +18,6 @@ from tests.shop import Boom, Paid, Ping, Placed, Shop, attempts, collect, write
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture
-def shop(database_url):
-    return Shop(database_url)
-
-
-@pytest.fixture
-def lite(sqlite_url):
-    return Shop(sqlite_url)
-
-
 def refused(match):
     return pytest.raises(recado.ConfigurationError, match=match)
 

@@ -1,5 +1,6 @@
 """Running one coroutine from both blocking and asyncio code."""
 
+import inspect
 import types
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
@@ -16,6 +17,11 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
         return cast(T, end.value)
     coroutine.close()
     raise RuntimeError("A coroutine that was driven without an event loop tried to suspend.")
+
+
+async def result_of(call: Any) -> Any:
+    """What a driver's method gave, whether that driver is blocking or async."""
+    return await call if inspect.isawaitable(call) else call
 
 
 @types.coroutine

@@ -27,10 +27,8 @@ class CallThread:
         self._calls.put((future, call))
         return asyncio.wrap_future(future)
 
-    def stop(self, last: Callable[[], object] | None = None) -> None:
-        """End the thread once it has made the calls that it was given, and then `last`."""
-        if last is not None:
-            self._calls.put((Future(), last))
+    def stop(self) -> None:
+        """End the thread once it has made the calls that it was given."""
         self._calls.put(None)
 
     def _serve(self) -> None:

@@ -5,8 +5,8 @@ from typing import Any, Self
 import asyncpg
 
 from recado.core.database import Database, Dialect
+from recado.handles.chaining import ChainingHandle
 from recado.handles.rules import Guard, no_transaction, require_dialect
-from recado.messaging.handle import Handle
 
 # asyncpg sends an option that it does not know to the server, which refuses libpq's own.
 _LIBPQ_ONLY = (
@@ -52,15 +52,12 @@ class _Connection(asyncpg.Connection):
     prepare = _guarded(asyncpg.Connection.prepare)
 
 
-class AsyncpgHandle(Handle):
+class AsyncpgHandle(ChainingHandle):
     blocking = False
-    dialects = ("postgresql",)
     prepares = True
 
     def __init__(self, connection: _Connection) -> None:
-        self._connection = connection
-        self._run = super(_Connection, connection).execute
-        connection.guard = Guard()
+        super().__init__(connection, super(_Connection, connection).execute)
 
     @classmethod
     async def join(cls, db: Any, dialect: Dialect, statement: str, *values: Any) -> None:
@@ -80,31 +77,15 @@ class AsyncpgHandle(Handle):
         return handle
 
     @property
-    def driver(self) -> _Connection:
-        return self._connection
-
-    @property
     def broken(self) -> bool:
-        return self._connection.is_closed()
+        return bool(self._connection.is_closed())
 
-    async def begin(self) -> None:
-        self._connection.guard.spoilt = None
-        if not self.chained:
-            await self._run("BEGIN")
-        self.chained = False
+    def _in_transaction(self) -> bool:
+        return bool(self._connection.is_in_transaction())
 
     async def execute(self, statement: str) -> int:
-        count = (await self._run(statement)).rpartition(" ")[2]
+        count = (await self._send(statement)).rpartition(" ")[2]
         return int(count) if count.isdigit() else 0
-
-    async def commit(self, last: str, value: str = "", *, chain: bool = False) -> None:
-        self._connection.guard.before_commit(in_transaction=self._connection.is_in_transaction())
-        await self._run(last.format(f"'{value}'") + ("; COMMIT; BEGIN" if chain else "; COMMIT"))
-        self.chained = chain
-
-    async def rollback(self) -> None:
-        self.chained = False
-        await self._run("ROLLBACK")
 
     async def close(self) -> None:
         self._connection.terminate()

@@ -1,15 +1,15 @@
 """psycopg 3, blocking and async."""
 
-from abc import abstractmethod
 from typing import Any, Self
 
 import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.sql import Composable
 
+from recado.core.coroutines import result_of
 from recado.core.database import Database, Dialect
+from recado.handles.chaining import ChainingHandle
 from recado.handles.rules import Guard, no_transaction, require_dialect
-from recado.messaging.handle import Handle
 
 # Without these, a connection whose server has vanished waits for hours.
 _DEFAULTS = {
@@ -23,12 +23,6 @@ _DEFAULTS = {
 
 def conninfo(database: Database, **overrides: str) -> str:
     return database.url({**_DEFAULTS, **database.options, **overrides})
-
-
-def autocommits(connection: Any) -> bool:
-    """Whether the next write would commit by itself. It takes psycopg2's connection too."""
-    idle = connection.info.transaction_status == TransactionStatus.IDLE
-    return bool(connection.autocommit and idle)
 
 
 def _inspect(cursor: Any, query: Any) -> None:
@@ -76,69 +70,44 @@ class _AsyncConnection(psycopg.AsyncConnection[Any]):
         await psycopg.AsyncCursor(self).execute("ROLLBACK; BEGIN", prepare=False)
 
 
-class _Base(Handle):
-    dialects = ("postgresql",)
-
+class _Base(ChainingHandle):
     def __init__(self, connection: Any, cursor: Any, pooled: bool) -> None:
-        self._connection = connection
+        super().__init__(connection, self.execute)
         self._cursor = cursor
         self._row_factory = connection.row_factory
-        connection.guard = Guard()
         if pooled:
             connection.prepare_threshold = None
-
-    @staticmethod
-    @abstractmethod
-    async def _result(call: Any) -> Any: ...
 
     @classmethod
     async def join(cls, db: Any, dialect: Dialect, statement: str, value: str) -> None:
         require_dialect("postgresql", dialect)
-        if db.autocommit and autocommits(db):
+        if db.autocommit and db.info.transaction_status == TransactionStatus.IDLE:
             raise no_transaction("db.transaction()")
         # Not db.cursor(), whose class may take other placeholders.
         cursor = psycopg.Cursor(db) if cls.blocking else psycopg.AsyncCursor(db)
-        await cls._result(cursor.execute(statement.format("%s"), (value,)))
-
-    @property
-    def driver(self) -> Any:
-        return self._connection
+        await result_of(cursor.execute(statement.format("%s"), (value,)))
 
     @property
     def broken(self) -> bool:
         return bool(self._connection.closed)
 
+    def _in_transaction(self) -> bool:
+        return bool(self._connection.pgconn.transaction_status != TransactionStatus.IDLE)
+
     async def begin(self) -> None:
-        self._connection.guard.spoilt = None
         self._connection.row_factory = self._row_factory
-        if not self.chained:
-            await self.execute("BEGIN")
-        self.chained = False
+        await super().begin()
 
     async def execute(self, statement: str) -> int:
-        await self._result(self._cursor.execute(statement, prepare=False))
+        await result_of(self._cursor.execute(statement, prepare=False))
         return int(self._cursor.rowcount)
 
-    async def commit(self, last: str, value: str = "", *, chain: bool = False) -> None:
-        idle = self._connection.pgconn.transaction_status == TransactionStatus.IDLE
-        self._connection.guard.before_commit(in_transaction=not idle)
-        await self.execute(last.format(f"'{value}'") + ("; COMMIT; BEGIN" if chain else "; COMMIT"))
-        self.chained = chain
-
-    async def rollback(self) -> None:
-        self.chained = False
-        await self.execute("ROLLBACK")
-
     async def close(self) -> None:
-        await self._result(self._connection.close())
+        await result_of(self._connection.close())
 
 
 class PsycopgHandle(_Base):
     blocking = True
-
-    @staticmethod
-    async def _result(call: Any) -> Any:
-        return call
 
     @classmethod
     async def open(cls, database: Database, *, pooled: bool) -> Self:
@@ -150,10 +119,6 @@ class PsycopgHandle(_Base):
 
 class AsyncPsycopgHandle(_Base):
     blocking = False
-
-    @staticmethod
-    async def _result(call: Any) -> Any:
-        return await call
 
     @classmethod
     async def open(cls, database: Database, *, pooled: bool) -> Self:

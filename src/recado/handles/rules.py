@@ -1,6 +1,7 @@
 """What every handle refuses."""
 
 import re
+from typing import Any
 
 from recado.core.database import Dialect
 from recado.errors import PermanentError, PublishError, TransactionError
@@ -66,3 +67,14 @@ def no_transaction(fix: str) -> PublishError:
         "This handle is in autocommit with no open transaction, so the message would not commit "
         f"together with your other writes. Publish inside {fix}."
     )
+
+
+def sqlite_autocommits(connection: Any) -> bool:
+    """Whether the next write would commit by itself. It takes aiosqlite's connection too."""
+    if connection.in_transaction:
+        return False
+    return connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+
+
+def script_refused() -> TransactionError:
+    return TransactionError("executescript() commits first, so a handler must use execute().")

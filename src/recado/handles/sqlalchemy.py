@@ -14,8 +14,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import Session, scoped_session
 
 from recado.core.database import Database, Dialect
-from recado.core.extras import load
-from recado.handles.rules import no_transaction, require_dialect
+from recado.handles.rules import no_transaction, require_dialect, sqlite_autocommits
 from recado.handles.sqlalchemy_engines import own_engine
 from recado.handles.sqlalchemy_sealing import (
     SealedConnection,
@@ -154,9 +153,9 @@ def _statement(template: str) -> TextClause:
 def _autocommits(connection: Connection) -> bool:
     # SQLAlchemy reports a transaction even under AUTOCOMMIT, so ask the driver.
     adapter: Any = connection.connection.dbapi_connection
-    driver = connection.dialect.loaded_dbapi and connection.dialect.get_driver_connection(adapter)
+    driver = connection.dialect.get_driver_connection(adapter)
     if connection.dialect.name == "sqlite":
-        return bool(load("recado.handles.sqlite3:autocommits")(driver))
+        return sqlite_autocommits(driver)
     if not adapter.autocommit:
         return False
     if connection.dialect.driver == "asyncpg":

@@ -4,16 +4,14 @@ import sqlite3
 from typing import Any, Self
 
 from recado.core.database import Database, Dialect
-from recado.errors import TransactionError
-from recado.handles.rules import Guard, no_transaction, require_dialect
+from recado.handles.rules import (
+    Guard,
+    no_transaction,
+    require_dialect,
+    script_refused,
+    sqlite_autocommits,
+)
 from recado.messaging.handle import Handle
-
-
-def autocommits(connection: Any) -> bool:
-    """Whether the next write would commit by itself. It takes aiosqlite's connection too."""
-    if connection.in_transaction:
-        return False
-    return connection.isolation_level is None or getattr(connection, "autocommit", None) is True
 
 
 class _Cursor(sqlite3.Cursor):
@@ -22,7 +20,7 @@ class _Cursor(sqlite3.Cursor):
         return super().execute(sql, parameters)
 
     def executescript(self, script: str, /) -> Self:
-        raise TransactionError("executescript() commits first, so a handler must use execute().")
+        raise script_refused()
 
 
 class _Connection(sqlite3.Connection):
@@ -66,7 +64,7 @@ class Sqlite3Handle(Handle):
         cls, db: sqlite3.Connection, dialect: Dialect, statement: str, value: str
     ) -> None:
         require_dialect("sqlite", dialect)
-        if autocommits(db):
+        if sqlite_autocommits(db):
             raise no_transaction("BEGIN ... COMMIT")
         db.execute(statement.format("?"), (value,))
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from recado.core.database import Dialect
 from recado.core.encoding import EncodingError
+from recado.core.managers import enter
 from recado.errors import PermanentError, RecadoError, Timeout, TransactionError
 from recado.messaging.handle import SUPPORTED, Handle
 from recado.messaging.job import Job
@@ -133,12 +134,8 @@ class Delivery:
         error = None
         try:
             async with AsyncExitStack() as stack:
-                for enter in self.route.hooks:
-                    manager = enter(messages)
-                    if hasattr(manager, "__aenter__"):
-                        await stack.enter_async_context(manager)
-                    else:
-                        stack.enter_context(manager)
+                for hook in self.route.hooks:
+                    await enter(stack, hook(messages))
                 if error := await self._run():
                     raise error
         except BaseException as raised:

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NoReturn
 
+from recado.core.managers import as_manager
 from recado.errors import ConfigurationError
 from recado.messaging.handle import handle_for
 from recado.messaging.handler import Handler
@@ -23,11 +23,7 @@ class Hook:
         self._blocking = inspect.isgeneratorfunction(inner)
         if not (self._blocking or inspect.isasyncgenfunction(inner)):
             self._refuse("must yield once, where the delivery runs.")
-        self._manager = function  # already under @contextmanager, unless it is one of these
-        if inspect.isgeneratorfunction(function):
-            self._manager = contextmanager(function)
-        elif inspect.isasyncgenfunction(function):
-            self._manager = asynccontextmanager(function)
+        self._manager = as_manager(function)
 
         needs = self._needs = needs_of(function, self._refuse)
         self._one = [need.name for need in needs if need.annotation is Message]

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack
 from typing import Any, get_origin
 
+from recado.core.managers import as_manager, enter
 from recado.errors import ConfigurationError
 from recado.messaging.signatures import Need, name_of
 
@@ -29,22 +30,16 @@ class Resources:
         """Enter the lifespan. It yields one resource, a tuple of them, or a dict by type."""
         if lifespan is None:
             return
-        if inspect.isasyncgenfunction(lifespan):
-            lifespan = asynccontextmanager(lifespan)
-        elif inspect.isgeneratorfunction(lifespan):
-            lifespan = contextmanager(lifespan)
+        lifespan = as_manager(lifespan)
         parameters = inspect.signature(lifespan).parameters.values()
         takes_bus = any(parameter.default is parameter.empty for parameter in parameters)
         manager: Any = lifespan(self._bus) if takes_bus else lifespan()
-        if hasattr(manager, "__aenter__"):
-            yielded = await stack.enter_async_context(manager)
-        elif hasattr(manager, "__enter__"):
-            yielded = stack.enter_context(manager)
-        else:
+        if not (hasattr(manager, "__aenter__") or hasattr(manager, "__enter__")):
             getattr(manager, "close", bool)()
             raise ConfigurationError(
                 f"The lifespan {name_of(lifespan)} must yield its resources, not return them."
             )
+        yielded = await enter(stack, manager)
         if isinstance(yielded, dict):
             # Names, as in a FastAPI lifespan's state, mean nothing here.
             self._provided += [

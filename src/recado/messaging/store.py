@@ -181,6 +181,11 @@ class Store(Protocol):
         """Call `wake` on publishers' hints, until the connection fails. Returns if it has none."""
 
 
+def session_prefix(worker: str) -> str:
+    """How the names of a worker's sessions begin, so that any other worker can find them."""
+    return f"recado {worker.rpartition(':')[2]} "
+
+
 def store_for(database: Database) -> Store:
     path = {"postgresql": "postgres:PostgresStore", "sqlite": "sqlite:SqliteStore"}
     store: Store = load(f"recado.stores.{path[database.dialect]}")(database)

@@ -25,7 +25,7 @@ from recado.messaging.resources import Resources
 from recado.messaging.routing import Router
 from recado.messaging.scheduler import publish_due
 from recado.messaging.slot import Slot
-from recado.messaging.store import Session
+from recado.messaging.store import Session, session_prefix
 
 if TYPE_CHECKING:
     from recado.messaging.bus import Bus
@@ -147,8 +147,7 @@ class Worker:
             await asyncio.sleep(max(0.01, 4 * (monotonic() - started)))
 
     def session_name(self) -> str:
-        """A name that lets any worker find this one's sessions on the server."""
-        return f"recado {self.name.rpartition(':')[2]} {next(self._sessions)}"
+        return f"{session_prefix(self.name)}{next(self._sessions)}"
 
     def update_pause(self) -> None:
         self.paused = self.stopping or self.quarantine.active

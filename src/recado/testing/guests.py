@@ -1,11 +1,11 @@
 """A test's own connection, as the kit uses it: to query, to make savepoints, and to lend."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar
 
+from recado.core.coroutines import result_of
 from recado.core.database import Database
 from recado.core.extras import load
 from recado.errors import ConfigurationError
@@ -89,8 +89,8 @@ class _Sqlite3(Guest):
 class _Psycopg(Guest):
     async def query(self, sql: str, parameters: Any = None) -> list[Any]:
         cursor = self.db.cursor(row_factory=load("psycopg.rows:tuple_row"))
-        await _result(cursor.execute(sql, prepare=False))
-        return list(await _result(cursor.fetchall())) if cursor.description else []
+        await result_of(cursor.execute(sql, prepare=False))
+        return list(await result_of(cursor.fetchall())) if cursor.description else []
 
     @asynccontextmanager
     async def savepoint(self) -> AsyncIterator[None]:
@@ -123,7 +123,3 @@ def guest_for(db: Any, database: Database) -> Guest:
         db, kind, database
     )
     return guest
-
-
-async def _result(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from recado.errors import TransactionError
-from recado.handles.rules import Guard
+from recado.handles.rules import Guard, script_refused
 
 _TAKE_SQL = ("execute", "fetch", "fetchrow", "fetchval", "prepare")
 
@@ -37,7 +36,7 @@ class _Guarded:
         setattr(self._target, name, value)
 
     def executescript(self, script: str) -> None:
-        raise TransactionError("executescript() commits first, so a handler must use execute().")
+        raise script_refused()
 
 
 class Lent(_Guarded):

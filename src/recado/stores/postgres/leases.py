@@ -1,5 +1,6 @@
 """Leases on PostgreSQL: taking over also ends the lapsed worker's sessions."""
 
+from recado.messaging.store import session_prefix
 from recado.stores.shared.leases import Leases, WorkerRow
 from recado.stores.shared.sql import Sql
 
@@ -32,6 +33,6 @@ class PostgresLeases(Leases):
             # A frozen worker's open transactions would block those that redo their work.
             await self._sql.write(
                 f"{_END} AND starts_with(application_name, :prefix) AND state <> 'idle'",
-                prefix=f"recado {worker.name.rpartition(':')[2]} ",
+                prefix=session_prefix(worker.name),
             )
         return bool(overdue)

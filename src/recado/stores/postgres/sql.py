@@ -13,6 +13,7 @@ from typing import Any
 
 import psycopg
 
+from recado.core.coroutines import result_of
 from recado.core.database import Database
 from recado.errors import DatabaseUnavailable
 from recado.handles.psycopg import conninfo
@@ -43,7 +44,6 @@ class PostgresSql(PostgresDialect):
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
         self._connection = connection
-        self._blocking = isinstance(connection, psycopg.Connection)
         self._cursor = connection.cursor()
         self._socket = socket.socket(fileno=os.dup(connection.fileno()))
         self._in_transaction = False
@@ -65,7 +65,7 @@ class PostgresSql(PostgresDialect):
     async def script(self, sql: str) -> list[Any]:
         cursor, rows = self._cursor, []
         try:
-            await self._result(cursor.execute(sql))
+            await result_of(cursor.execute(sql))
         except psycopg.Error as error:
             if error.sqlstate == LEASE_LOST:
                 raise LeaseLost from None
@@ -73,7 +73,7 @@ class PostgresSql(PostgresDialect):
         while True:
             result = cursor.pgresult
             if result.ntuples and result.ftype(0) != _VOID:
-                rows += await self._result(cursor.fetchall())
+                rows += await result_of(cursor.fetchall())
             if not cursor.nextset():
                 return rows
 
@@ -107,7 +107,7 @@ class PostgresSql(PostgresDialect):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     async def close(self) -> None:
-        await self._result(self._connection.close())
+        await result_of(self._connection.close())
         self._socket.close()
 
     def _render(self, sql: str, parameters: Mapping[str, Any]) -> str:
@@ -116,9 +116,6 @@ class PostgresSql(PostgresDialect):
             return statement
         return f"""SET LOCAL jit = off; SET LOCAL enable_nestloop = off; {statement};
                    SET LOCAL enable_nestloop TO DEFAULT"""
-
-    async def _result(self, call: Any) -> Any:
-        return call if self._blocking else await call
 
 
 async def _open(database: Database, name: str, *, blocking: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Each schedule's place: the time of the last tick that was settled."""
+"""Each schedule's place: the time up to which its ticks are settled."""
 
 from recado.stores.shared.sql import Sql
 

@@ -5,8 +5,8 @@ import os
 import sqlite3
 import time
 from contextlib import suppress
-from typing import Any
 
+from recado.core.coroutines import result_of
 from recado.core.database import Database
 from recado.messaging.handle import Handle, rolled_back, wrong_database
 from recado.messaging.store import Contention, LeaseLost
@@ -24,12 +24,12 @@ class SqliteTransactions:
     async def open(self, kind: type[Handle], name: str, subscription_uid: str) -> Handle:
         handle = await kind.open(self._database, pooled=False)
         try:
-            cursor = await _call(handle, handle.driver.execute, "PRAGMA database_list")
-            path = (await _call(handle, cursor.fetchall))[0][2]
+            cursor = await result_of(handle.driver.execute("PRAGMA database_list"))
+            path = (await result_of(cursor.fetchall()))[0][2]
             if not (path and os.path.samefile(path, self._database.location)):
                 raise wrong_database()
             if not (self._database.engine or self._database.sessions):  # theirs have their own say
-                await _call(handle, handle.driver.execute, "PRAGMA foreign_keys = ON")
+                await result_of(handle.driver.execute("PRAGMA foreign_keys = ON"))
         except BaseException:
             await handle.close()
             raise
@@ -90,7 +90,3 @@ class SqliteTransactions:
 
     def contended(self, error: BaseException) -> bool:
         return False
-
-
-async def _call(handle: Handle, method: Any, *arguments: Any) -> Any:
-    return method(*arguments) if handle.blocking else await method(*arguments)
